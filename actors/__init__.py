@@ -1,0 +1,1 @@
+"""What runs on the cluster's workers. Importing this package imports nothing else."""

@@ -1,0 +1,80 @@
+"""What a loader function is given, and what it may declare in return."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from actors.contracts.errors import UsageError
+from actors.contracts.manifest import Prepared
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class LoaderContext:
+    """A loader is a function of this, called on each rank, that returns an iterable of batches."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    num_workers: int
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    device: Any  # a torch.device
+    options: dict[str, Any]
+    transform: Callable[[Any], Any]
+    collate: Callable[[list[Any]], Any]
+    share: Callable[[Callable[[], Any]], Any]
+    scratch: str  # a folder that this node's ranks share, removed after the trial
+    pipeline: Any = None  # an actors.workloads.pipeline.Pipeline, for loaders that read whole columns
+    node_ids: tuple[str, ...] = ()  # the Ray nodes that the trial has leased
+    prepared: Prepared | None = None
+    formats_read: set[str] = field(default_factory=set)  # the page cache is warmed or emptied for these
+
+    @property
+    def data(self) -> Prepared:
+        if not self.prepared:
+            raise UsageError("--samples says that the loader brings its own data, so there is no prepared data to read.")
+        return self.prepared
+
+    def path(self, format: str) -> str:
+        """The folder or URI of the prepared data in a format."""
+        path = self.data.path(format)
+        self.formats_read.add(format)
+        return path
+
+    def shards(self, format: str) -> list[str]:
+        """That folder's shard files, in stored order."""
+        self.path(format)
+        return self.data.shards(format)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    shuffles: bool | None = None
+    max_missing: int = 0
+    max_duplicates: int = 0
+
+
+_ATTRIBUTE = "_feedbench_declaration"
+_WITHOUT_ATTRIBUTES: list[tuple[object, Declaration]] = []  # lists and generators take none
+
+
+def declare(loader: T, shuffles: bool | None = None, max_missing: int = 0, max_duplicates: int = 0) -> T:
+    """State what a loader means to do in one epoch, over all ranks together. Returns the loader."""
+    if min(max_missing, max_duplicates) < 0:
+        raise ValueError("max_missing and max_duplicates count samples, so neither can be negative")
+    declaration = Declaration(None if shuffles is None else bool(shuffles), int(max_missing), int(max_duplicates))
+    try:
+        setattr(loader, _ATTRIBUTE, declaration)
+    except AttributeError:
+        _WITHOUT_ATTRIBUTES.append((loader, declaration))
+    return loader
+
+
+def declaration_of(loader: object) -> Declaration:
+    for owner in (loader, getattr(loader, "dataset", None)):
+        if isinstance(found := getattr(owner, _ATTRIBUTE, None), Declaration):
+            return found
+    return next((found for owner, found in reversed(_WITHOUT_ATTRIBUTES) if owner is loader), Declaration())

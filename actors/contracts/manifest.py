@@ -1,0 +1,91 @@
+"""A prepared data set's description of itself."""
+
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+
+from actors.contracts import storage
+from actors.contracts.base import Frozen
+from actors.contracts.errors import UsageError
+from actors.contracts.names import FORMATS, Format, Modality
+
+MANIFEST_FILE = "manifest.json"
+MANIFEST_VERSION = 1
+
+
+class TokenizerInfo(Frozen):
+    name: str
+    digest: str
+    vocab_size: int
+    end_of_text: int
+
+    @property
+    def token_type(self) -> str:
+        return "uint16" if self.vocab_size <= 1 << 16 else "int32"
+
+
+class Manifest(Frozen):
+    """Samples have the ids 0 to samples - 1, in stored order, and every format splits them into the same shards."""
+
+    version: int = MANIFEST_VERSION
+    modality: Modality
+    fingerprint: str  # of the input files and of every setting that changes the samples or the shards
+    inputs: list[str]
+    settings: dict[str, Any]  # those of prepare that shape the samples and shards
+    built_in_sample: bool
+    shard_samples: list[int]
+    files: dict[str, int]  # size in bytes, by path below the data set's folder
+    skipped: int = 0
+    classes: list[str] | None = None  # the name of each label, where the source names them
+    num_classes: int | None = None
+    seq_len: int | None = None
+    tokenizer: TokenizerInfo | None = None
+
+    @property
+    def samples(self) -> int:
+        return sum(self.shard_samples)
+
+    @property
+    def formats(self) -> list[Format]:
+        folders = {name.partition("/")[0] for name in self.files}
+        return [name for name in FORMATS if name in folders]
+
+
+class Prepared(Frozen):
+    """A data set and where it lies."""
+
+    folder: str
+    manifest: Manifest
+
+    def path(self, format: str) -> str:
+        if format not in self.manifest.formats:
+            raise UsageError(
+                f"{self.folder} has no {format!r} format, only {', '.join(self.manifest.formats)}. "
+                f"Run the same prepare command with --formats {format}; the other formats are kept."
+            )
+        return f"{self.folder}/{format}"
+
+    def shards(self, format: str) -> list[str]:
+        """The shard files of a format, in stored order."""
+        names = sorted(name for name in self.manifest.files if name.startswith(f"{format}/shard"))
+        return [f"{self.folder}/{name}" for name in names]
+
+    def damaged(self) -> set[str]:
+        """The formats, or other entries, of which a file is gone or has changed size."""
+        found = storage.sizes(self.folder)
+        return {name.partition("/")[0] for name, size in self.manifest.files.items() if found.get(name) != size}
+
+
+def open_prepared(folder: str) -> Prepared | None:
+    """The data set in a folder, or None where there is no manifest."""
+    location = f"{folder}/{MANIFEST_FILE}"
+    if not storage.exists(location):
+        return None
+    try:
+        fields = orjson.loads(storage.read(location))
+        if isinstance(fields, dict) and "fingerprint" in fields and fields.get("version", 0) > MANIFEST_VERSION:
+            raise UsageError(f"{location} was written by a newer feedbench. Upgrade feedbench to read it.")
+        return Prepared(folder=folder, manifest=Manifest.model_validate(fields))
+    except (orjson.JSONDecodeError, ValidationError) as error:
+        raise UsageError(f"{location} is damaged, or feedbench did not write it. Choose another folder.") from error

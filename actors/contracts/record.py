@@ -1,0 +1,246 @@
+"""The raw facts of a run, as stored. Every judgement of them is made in `analysis`."""
+
+import io
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+import orjson
+from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
+
+from actors.contracts import storage
+from actors.contracts.base import Frozen
+from actors.contracts.context import Declaration
+from actors.contracts.errors import UsageError
+from actors.contracts.manifest import Prepared
+from actors.contracts.trial import Cell, Step, TrialSpec, trial_name
+
+RECORD_VERSION = 1
+RUN_FILE = "run.json"
+
+Stopped = Literal["drained", "max_batches", "deadline", "endless"]
+
+
+def _stash(array: np.ndarray, info: SerializationInfo) -> str:
+    assert info.context is not None
+    info.context[name := str(len(info.context))] = array
+    return name
+
+
+def _fetch(value: Any, info: ValidationInfo) -> np.ndarray:
+    return value if isinstance(value, np.ndarray) else (info.context or {})[value]
+
+
+# In a trial's JSON file, an array is the name of a member of the .npz file beside it.
+Array = Annotated[np.ndarray, PlainValidator(_fetch), PlainSerializer(_stash)]
+
+
+class GpuReading(Frozen):
+    uuid: str
+    util_pct: float | None
+    memory_bytes: int | None
+
+
+class Reading(Frozen):
+    """A node at one moment. CPU time is cumulative, so any two readings give the load between them."""
+
+    time: float  # seconds since 1970 on the node's own clock
+    busy_cpu_seconds: float
+    total_cpu_seconds: float
+    ram_bytes: int
+    shm_bytes: int | None
+    gpus: list[GpuReading]
+
+
+class Hardware(Frozen):
+    hostname: str
+    has_cuda: bool
+    address: str
+    cpu: str
+    cpus: int
+    memory_bytes: int
+    gpu_names: dict[str, str]  # by UUID
+    gpu_driver: str | None
+
+
+class Usage(Frozen):
+    """What a trial's processes used on one node in one epoch. The node's first rank measures it."""
+
+    before: Reading
+    after: Reading
+    cpu_seconds: float
+    memory_bytes: int | None
+    fetched_bytes: int | None = None
+
+
+class Fetching(Frozen):
+    """The time that one rank's torch DataLoader spent making batches, summed over the processes that made any."""
+
+    processes: int
+    in_rank: bool  # there are no workers
+    batches: int
+    seconds: float
+    cpu_seconds: float
+    queued_seconds: float  # ready to run, but waiting for a core
+
+
+class RankEpoch(Frozen):
+    """One rank's epoch. The arrays but `ids` have an entry for each batch."""
+
+    started: float  # on the node's own clock
+    arrived: Array  # seconds from the start until the batch was there, on the device's clock
+    finished: Array  # and until its step had ended
+    sizes: Array
+    workers: Array  # the DataLoader worker that made the batch, or -1
+    ids: Array | None  # of all batches, end to end: integers, or strings as UTF-8
+    worker_batches: list[int] | None  # how many each worker made, where a torch DataLoader was seen
+    declared_batches: int | None
+    stopped: Stopped
+    fetching: Fetching | None = None
+    usage: Usage | None = None
+
+
+class ShardCount(Frozen):
+    """How many pieces a loader can deal out to one rank's workers, and why no more."""
+
+    library: str
+    files: int | None
+    effective: int
+    reduced_by: list[str]
+
+
+class RankRecord(Frozen):
+    rank: int
+    node: int  # an index into the trial's nodes
+    gpu_uuid: str | None = None
+    build_seconds: float = 0
+    declaration: Declaration
+    shards: ShardCount | None = None
+    resident_fraction: float | None = None  # of the data, in the page cache before the first epoch
+    step_alone_seconds: float | None = None  # the step on a replayed batch
+    transform_alone_seconds: float | None = None  # the shared transform on one sample
+    epochs: list[RankEpoch]
+
+
+class Resume(Frozen):
+    """An epoch in three legs, each in new processes: the ids of each leg, by rank."""
+
+    legs: list[list[Array]]
+    not_offered: str | None = None
+
+
+class NodeRecord(Frozen):
+    hardware: Hardware
+    readings: list[Reading]
+
+
+class TrialRecord(Frozen):
+    version: int = RECORD_VERSION
+    cell: Cell
+    repeat: int
+    screening: bool = False  # a tuner's first look, which chooses finalists and is never pooled with their repeats
+    timestamp: str
+    seconds: float
+    samples: int
+    own_data: bool
+    step: Step
+    model: str | None = None
+    shuffle: bool
+    cache: str | None = None
+    error: str | None = None
+    unfinished: bool = False  # the failure was the cluster's, so --resume runs the trial again
+    log: str = ""  # the ends of the ranks' output, with tracebacks and, after a stall, stacks
+    nodes: list[NodeRecord] = Field(default_factory=list)
+    ranks: list[RankRecord] = Field(default_factory=list)
+    resume: Resume | None = None
+    alone: dict[str, list[RankEpoch]] = Field(default_factory=dict)  # with no step: by cache state, then by rank
+
+    @property
+    def name(self) -> str:
+        return trial_name(self.cell, self.repeat, self.screening)
+
+    @classmethod
+    def of(cls, spec: TrialSpec, seconds: float, **facts: Any) -> "TrialRecord":
+        return cls(
+            cell=spec.cell,
+            repeat=spec.repeat,
+            screening=spec.screening,
+            timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
+            seconds=seconds,
+            samples=spec.samples,
+            own_data=spec.data is None,
+            step=spec.step,
+            model=spec.model.label if spec.model else None,
+            shuffle=spec.shuffle,
+            cache=spec.cache,
+            **facts,
+        )
+
+
+class DatasetInfo(Frozen):
+    folder: str
+    fingerprint: str
+    samples: int
+    shards: int
+    built_in_sample: bool
+    seq_len: int | None = None
+
+    @classmethod
+    def of(cls, data: Prepared) -> "DatasetInfo":
+        facts = data.manifest.model_dump(include={"fingerprint", "built_in_sample", "seq_len"})
+        return cls(folder=data.folder, samples=data.manifest.samples, shards=len(data.manifest.shard_samples), **facts)
+
+
+class RunRecord(Frozen):
+    version: int = RECORD_VERSION
+    name: str
+    command: Literal["run", "audit", "tune"]
+    timestamp: str
+    job: dict[str, Any]
+    job_digest: str  # of the job, the users' files that it names, and the data
+    versions: dict[str, str]
+    hardware: list[Hardware]
+    datasets: dict[str, DatasetInfo]
+    cells: list[Cell]
+    repeats: int
+    notes: list[str]
+
+
+def save_trial(run_folder: str, record: TrialRecord) -> None:
+    """The JSON file is written last: a trial is finished when that exists."""
+    arrays: dict[str, Any] = {}
+    text = record.model_dump_json(context=arrays)
+    packed = io.BytesIO()
+    np.savez(packed, **arrays)
+    storage.write(f"{run_folder}/trials/{record.name}.npz", packed.getvalue())
+    storage.write(f"{run_folder}/trials/{record.name}.json", text)
+
+
+def finished_trials(run_folder: str) -> list[str]:
+    return [name.removesuffix(".json") for name in storage.children(f"{run_folder}/trials") if name.endswith(".json")]
+
+
+def load_trial(run_folder: str, name: str) -> TrialRecord:
+    return _load(TrialRecord, f"{run_folder}/trials/{name}.json", f"{run_folder}/trials/{name}.npz")
+
+
+def load_run(run_folder: str) -> RunRecord:
+    return _load(RunRecord, f"{run_folder}/{RUN_FILE}", None)
+
+
+R = TypeVar("R", TrialRecord, RunRecord)
+
+
+def _load(kind: type[R], location: str, arrays: str | None) -> R:
+    try:
+        fields = orjson.loads(storage.read(location))
+        if fields["version"] > RECORD_VERSION:
+            raise UsageError(f"{location} was written by a newer feedbench. Upgrade feedbench to read it.")
+        if not arrays:
+            return kind.model_validate(fields)
+        with storage.filesystem(arrays).open(arrays, "rb") as file, np.load(file) as members:
+            return kind.model_validate(fields, context=members)
+    except UsageError:
+        raise
+    except Exception as error:  # of JSON, zip, NumPy or validation
+        raise UsageError(f"the record {location} is damaged: {str(error).partition(chr(10))[0]}") from error

@@ -1,0 +1,107 @@
+"""Files in a folder or on an object store, addressed by one string: a path or a URI."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location
+
+
+def absolute(location: str | os.PathLike[str]) -> str:
+    """The same place, named so that it holds from any folder."""
+    text = os.fspath(location).removeprefix("file://")
+    return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def filesystem(location: str) -> Any:
+    """Listings are never cached: other nodes write to the same folders."""
+    protocol = location.partition("://")[0] if is_remote(location) else "file"
+    return fsspec.filesystem(protocol, use_listings_cache=False)
+
+
+def exists(location: str) -> bool:
+    return bool(filesystem(location).exists(location))
+
+
+def read(location: str) -> bytes:
+    return filesystem(location).cat_file(location)
+
+
+def open_stream(location: str) -> IO[bytes]:
+    """A file to be read from its start to its end."""
+    if is_remote(location):
+        return filesystem(location).open(location, "rb", block_size=8 << 20)
+    return open(location, "rb", buffering=1 << 16)
+
+
+def write(location: str, content: bytes | str) -> None:
+    """Readers see the old file or the new one, never a part."""
+    content = content.encode() if isinstance(content, str) else content
+    if is_remote(location):
+        filesystem(location).pipe_file(location, content)
+        return
+    path = Path(location)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def sizes(folder: str) -> dict[str, int]:
+    """The size in bytes of every file below a folder, by relative path. A missing folder is empty."""
+    fs = filesystem(folder)
+    root = fs._strip_protocol(folder) + "/"
+    found = fs.find(folder, detail=True)
+    return {name.removeprefix(root): info["size"] for name, info in found.items() if name.startswith(root)}
+
+
+def children(folder: str) -> list[str]:
+    """The names directly in a folder, sorted. A missing folder is empty."""
+    fs = filesystem(folder)
+    return sorted(os.path.basename(name.rstrip("/")) for name in fs.ls(folder, detail=False)) if fs.isdir(folder) else []
+
+
+def remove(folder: str) -> None:
+    if is_remote(folder):
+        if names := sizes(folder):
+            filesystem(folder).rm([f"{folder}/{name}" for name in names])
+    elif os.path.lexists(folder):
+        shutil.rmtree(folder)
+
+
+@contextmanager
+def writable(folder: str) -> Iterator[Path]:
+    """A local folder whose files are in `folder` afterwards, for writers that need real files."""
+    if not is_remote(folder):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        yield Path(folder)
+        return
+    with tempfile.TemporaryDirectory(prefix="feedbench-") as scratch:
+        yield Path(scratch)
+        for path in Path(scratch).rglob("*"):
+            if path.is_file():
+                filesystem(folder).put_file(str(path), f"{folder}/{path.relative_to(scratch)}")
+
+
+def first_unreachable(locations: list[str]) -> str | None:
+    """The first place that this node cannot see, with the cause if there is more to it than its absence."""
+    for location in locations:
+        try:
+            filesystem(location).info(location)
+        except FileNotFoundError:
+            return location
+        except Exception as error:  # each store's client has errors of its own
+            return f"{location} ({error})"
+    return None

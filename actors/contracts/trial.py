@@ -1,0 +1,80 @@
+"""What a trial is asked to do."""
+
+from typing import Any, Literal
+
+from actors.contracts.base import Frozen
+from actors.contracts.manifest import Prepared
+from actors.contracts.reference import Reference
+
+OWN_DATA = "own"
+
+
+class Cell(Frozen):
+    """One point of the grid."""
+
+    name: str  # readable, safe as a file's name, and unique in its run
+    loader: str
+    dataset: str
+    batch_size: int
+    num_workers: int
+    ranks: int
+    options: dict[str, Any]
+
+
+def trial_name(cell: Cell, repeat: int, screening: bool) -> str:
+    return f"{cell.name}-{'screen' if screening else f'r{repeat}'}"
+
+
+class Step(Frozen):
+    kind: Literal["train", "forward", "none", "sleep"]
+    sleep_ms: float = 0
+
+    @property
+    def has_model(self) -> bool:
+        return self.kind in ("train", "forward")
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether each rank's step waits for the other ranks."""
+        return self.kind in ("train", "sleep")
+
+    def __str__(self) -> str:
+        return f"sleep:{self.sleep_ms:g}" if self.kind == "sleep" else self.kind
+
+
+class TrialSpec(Frozen):
+    """One repeat of one cell: all that a rank needs to know."""
+
+    cell: Cell
+    options: dict[str, Any]  # the cell's, with the secrets that it hides
+    repeat: int
+    screening: bool = False
+    nodes: int = 1
+    loader: Reference
+    data: Prepared | None
+    samples: int
+    step: Step
+    model: Reference | None = None
+    needs_real_batch: bool = False  # to warm the model, where we cannot make up a batch of the right shape
+    transform: Reference | None = None
+    decode: bool = True
+    epochs: int
+    max_batches: int | None = None
+    max_seconds: float | None = None  # of an epoch
+    shuffle: bool = True
+    drop_last: bool = False
+    seed: int = 0
+    id_key: str = "id"
+    seq_len: int = 128
+    cache: Literal["warm", "cold"] | None = None
+    profile: bool = False
+    check_resume: bool = False
+    diagnose: bool = False
+    stall_timeout: float
+    use_gpu: bool = False
+    folder: str  # the driver's working folder
+    python_path: list[str]
+
+    @property
+    def name(self) -> str:
+        return trial_name(self.cell, self.repeat, self.screening)

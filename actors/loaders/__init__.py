@@ -1,0 +1,78 @@
+"""The built-in loaders. Each is a function `make(ctx)` in a module of its own, just as a user's is.
+
+This table imports none of their libraries, so the driver can check a job without them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from actors.contracts.base import Frozen
+from actors.contracts.names import Format
+
+
+class TorchOptions(Frozen):
+    prefetch_factor: PositiveInt = 2
+    persistent_workers: bool = True
+
+
+class BufferOptions(TorchOptions):
+    shuffle_buffer: PositiveInt = 1000
+
+
+class StreamingOptions(TorchOptions):
+    shuffle_algo: Literal["py1e", "py1br", "py1s", "py2s", "naive"] = "py1e"
+    shuffle_block_size: PositiveInt | None = None
+    num_canonical_nodes: PositiveInt | None = None
+    predownload: PositiveInt | None = None
+    cache_limit: PositiveInt | str = "20gb"
+
+
+class LitDataOptions(TorchOptions):
+    item_shuffle_window: NonNegativeInt | str | None = None
+    max_pre_download: PositiveInt = 2
+    max_cache_size: PositiveInt | str = "20GB"
+
+
+class RayOptions(Frozen):
+    shuffle_buffer: PositiveInt = 1000
+    prefetch_batches: NonNegativeInt = 2
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    module: str
+    format: Format
+    options: type[Frozen]
+    search: dict[str, list[Any]]  # what `tune` tries unless the job says otherwise
+    needs_ray: bool = False
+    splits_by_shard: bool = False  # a reader with less than a shard of its own wastes work, or idles
+    local_only: bool = False
+    ours: bool = False
+
+
+_PREFETCH: dict[str, list[Any]] = {"prefetch_factor": [2, 8]}
+_BUFFER: dict[str, list[Any]] = {"shuffle_buffer": [1000, 200, 5000]}
+
+BUILT_IN = {
+    "webdataset": BuiltIn(
+        "actors.loaders.web_dataset", "webdataset", BufferOptions, _PREFETCH | _BUFFER, splits_by_shard=True
+    ),
+    "streaming": BuiltIn(
+        "actors.loaders.mosaic", "mds", StreamingOptions, _PREFETCH | {"shuffle_algo": ["py1e", "py1br", "py1s"]}
+    ),
+    "ray": BuiltIn(
+        "actors.loaders.ray_data",
+        "parquet",
+        RayOptions,
+        {"prefetch_batches": [2, 8]} | _BUFFER,
+        needs_ray=True,
+        splits_by_shard=True,
+    ),
+    "hf": BuiltIn("actors.loaders.hf_streaming", "parquet", BufferOptions, _PREFETCH | _BUFFER, splits_by_shard=True),
+    "hf-map": BuiltIn("actors.loaders.hf_map", "parquet", TorchOptions, _PREFETCH),
+    "litdata": BuiltIn("actors.loaders.lit_data", "litdata", LitDataOptions, _PREFETCH, splits_by_shard=True),
+    "arrow": BuiltIn("actors.loaders.arrow", "arrow", TorchOptions, _PREFETCH, local_only=True, ours=True),
+}
+DEFAULT_LOADERS = ("webdataset", "streaming", "ray")

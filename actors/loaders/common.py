@@ -1,0 +1,52 @@
+"""What the loaders on torch's DataLoader have in common."""
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from actors.contracts.context import LoaderContext
+from actors.loaders.shares import Stretch, rank_sizes, stretches, worker_sizes
+
+
+def worker_settings(ctx: LoaderContext) -> dict[str, Any]:
+    settings = {"num_workers": ctx.num_workers, "pin_memory": ctx.device.type == "cuda"}
+    return settings | {name: ctx.options[name] for name in ("prefetch_factor", "persistent_workers") if ctx.num_workers}
+
+
+def unchanged(batch: Any) -> Any:
+    """The collate function for a data set that yields whole batches."""
+    return batch
+
+
+class ByShard(IterableDataset[Any]):
+    """For libraries that deal out whole shards, and so leave ranks unequal unless the counts happen to divide.
+
+    Here the epoch's shards are laid end to end and cut by samples, so two readers may share a shard.
+    `read(stretches, seed)` yields one reader's batches.
+    """
+
+    def __init__(self, ctx: LoaderContext, read: Callable[[list[Stretch], int], Iterator[Any]]) -> None:
+        self._ctx, self._read = ctx, read
+        self._shard_samples = ctx.data.manifest.shard_samples
+        self._sizes = rank_sizes(ctx.data.manifest.samples, ctx.world_size, ctx.batch_size, ctx.drop_last)
+        self._epoch = multiprocessing.RawValue("q")  # shared, so that persistent workers see it change
+        self.left_out = ctx.data.manifest.samples - sum(self._sizes)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.value = epoch
+
+    def __len__(self) -> int:
+        return -(-self._sizes[self._ctx.rank] // self._ctx.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        ctx, info = self._ctx, get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        sizes = worker_sizes(self._sizes[ctx.rank], workers, ctx.batch_size)
+        start = sum(self._sizes[: ctx.rank]) + sum(sizes[:worker])
+        rng = np.random.default_rng([ctx.seed, self._epoch.value])
+        order = (rng.permutation if ctx.shuffle else np.arange)(len(self._shard_samples))
+        mine = stretches(self._shard_samples, order, start, start + sizes[worker])
+        return self._read(mine, int(rng.integers(1 << 31)) + start) if mine else iter(())

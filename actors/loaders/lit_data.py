@@ -1,0 +1,28 @@
+"""LitData."""
+
+from typing import Any
+
+from litdata import StreamingDataLoader, StreamingDataset
+
+from actors.contracts import storage
+from actors.contracts.context import LoaderContext, declare
+from actors.loaders.common import worker_settings
+
+_OWN_OPTIONS = ("item_shuffle_window", "max_pre_download", "max_cache_size")
+
+
+def make(ctx: LoaderContext) -> Any:
+    path = ctx.path("litdata")
+    drop_last = ctx.drop_last or ctx.world_size > 1  # or the last rank gets all that is left over, and DDP hangs
+    dataset = StreamingDataset(
+        path,
+        cache_dir=f"{ctx.scratch}/litdata" if storage.is_remote(path) else None,
+        shuffle=ctx.shuffle,
+        drop_last=drop_last,
+        seed=ctx.seed,
+        transform=ctx.transform,
+        **{name: ctx.options[name] for name in _OWN_OPTIONS},
+    )
+    loader = StreamingDataLoader(dataset, batch_size=ctx.batch_size, collate_fn=ctx.collate, **worker_settings(ctx))
+    dropped = ctx.data.manifest.samples % (ctx.world_size * ctx.batch_size) * drop_last
+    return declare(loader, shuffles=ctx.shuffle, max_missing=dropped)

@@ -1,0 +1,43 @@
+"""WebDataset: tar shards in shuffled order, then a shuffle buffer before decoding."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import webdataset as wds
+from torch.utils.data import DataLoader
+from webdataset.autodecode import npy_loads
+from webdataset.tariterators import group_by_keys, tar_file_expander
+
+from actors.contracts import storage
+from actors.contracts.context import LoaderContext, declare
+from actors.contracts.names import TAR_MEMBERS
+from actors.loaders.common import ByShard, unchanged, worker_settings
+from actors.loaders.shares import Stretch
+
+_DECODERS: dict[str, Any] = {"txt": bytes.decode, "npy": npy_loads, "jpg": bytes, "cls": int}
+
+
+def _fields(members: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: _DECODERS[kind](members[kind]) for name, kind in TAR_MEMBERS.items() if kind in members}
+    return {"id": int(members["__key__"]), **fields}
+
+
+def make(ctx: LoaderContext) -> Any:
+    shards = ctx.shards("webdataset")
+
+    def samples(mine: list[Stretch]) -> Iterator[dict[str, Any]]:
+        for shard, start, stop in mine:
+            with storage.open_stream(shards[shard]) as stream:
+                yield from islice(group_by_keys(tar_file_expander([{"url": shards[shard], "stream": stream}])), start, stop)
+
+    def read(mine: list[Stretch], seed: int) -> Iterator[Any]:
+        stages: list[Any] = [lambda: samples(mine)]
+        if ctx.shuffle:
+            stages.append(wds.shuffle(ctx.options["shuffle_buffer"], seed=seed))
+        stages += lambda stream: map(ctx.transform, map(_fields, stream)), wds.batched(ctx.batch_size, ctx.collate)
+        return iter(wds.DataPipeline(*stages))
+
+    dataset = ByShard(ctx, read)
+    loader = DataLoader(dataset, batch_size=None, collate_fn=unchanged, **worker_settings(ctx))
+    return declare(loader, shuffles=ctx.shuffle, max_missing=dataset.left_out)

@@ -1,0 +1,1 @@
+"""GPU, CPU and memory readings, and the actor that samples them."""

@@ -1,0 +1,1 @@
+"""The tasks that turn sources into shards."""

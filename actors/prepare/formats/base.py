@@ -1,0 +1,55 @@
+"""What the writers share."""
+
+from abc import ABC, abstractmethod
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+
+class Writer(ABC):
+    """Writes one shard."""
+
+    def __init__(self, folder: Path, shard: int, samples: int) -> None:
+        self.folder, self.shard, self.samples = folder, shard, samples
+
+    @abstractmethod
+    def write(self, batch: pa.RecordBatch) -> None: ...
+
+    @abstractmethod
+    def close(self) -> Any:
+        """Finish the shard, and return what `index` needs to know of it."""
+
+    @staticmethod
+    def index(shards: list[Any]) -> dict[str, Any] | None:
+        """The content of the format's index.json, if it has one."""
+        return None
+
+
+def raw_values(column: pa.Array) -> tuple[list[memoryview], np.ndarray]:
+    """Each value's stored bytes, not copied, and their sizes."""
+    if pa.types.is_string(column.type) or pa.types.is_binary(column.type):
+        _, offsets, data = column.buffers()
+        bounds = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset).astype(np.int64)
+        content = memoryview(data or b"")
+    else:
+        values = (column.flatten() if pa.types.is_fixed_size_list(column.type) else column).to_numpy()
+        bounds = np.arange(len(column) + 1) * (values.nbytes // len(column))
+        content = values.data.cast("B")
+    return [content[start:stop] for start, stop in pairwise(bounds.tolist())], np.diff(bounds)
+
+
+def rows_of(matrix: np.ndarray) -> list[bytes]:
+    """Each row of a matrix as bytes."""
+    matrix = np.ascontiguousarray(matrix)
+    return matrix.view(f"V{matrix[0].nbytes}").ravel().tolist()
+
+
+def interleaved(columns: list[list[Any]]) -> bytes:
+    """The first item of every column, then the second of every column, and so on, joined."""
+    items: list[Any] = [None] * sum(map(len, columns))
+    for position, column in enumerate(columns):
+        items[position :: len(columns)] = column
+    return b"".join(items)

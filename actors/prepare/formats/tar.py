@@ -1,0 +1,61 @@
+"""WebDataset's tar shards. The headers of a whole batch are made at once, where tarfile takes 50 µs for each."""
+
+import io
+import tarfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from actors.contracts.names import TAR_MEMBERS
+from actors.prepare.formats.base import Writer, interleaved, raw_values, rows_of
+
+KEY_DIGITS = 10
+_BLOCK = tarfile.BLOCKSIZE
+_SIZE, _CHECKSUM = slice(124, 135), slice(148, 154)  # octal fields of a ustar header
+_PADDING = [bytes(size) for size in range(_BLOCK)]
+
+
+def _digits(numbers: np.ndarray, base: int, width: int) -> np.ndarray:
+    return (numbers[:, None] // base ** np.arange(width - 1, -1, -1) % base).astype(np.uint8)
+
+
+def _headers(ids: np.ndarray, ending: str, sizes: np.ndarray) -> list[bytes]:
+    """A header for sample 0 with size 0 is all "0" in those fields: digits are added to it, and to its checksum."""
+    blank = tarfile.TarInfo(f"{'0' * KEY_DIGITS}.{ending}").tobuf(tarfile.USTAR_FORMAT)
+    headers = np.tile(np.frombuffer(blank, np.uint8), (len(ids), 1))
+    key, size = _digits(ids, 10, KEY_DIGITS), _digits(sizes, 8, 11)
+    headers[:, :KEY_DIGITS] += key
+    headers[:, _SIZE] += size
+    checksum = int(blank[_CHECKSUM], 8) + key.sum(axis=1, dtype=np.int64) + size.sum(axis=1, dtype=np.int64)
+    headers[:, _CHECKSUM] = _digits(checksum, 8, 6) + ord("0")
+    return rows_of(headers)
+
+
+def _npy_header(column: pa.Array) -> bytes:
+    first = column[0].values.to_numpy()
+    file = io.BytesIO()
+    np.save(file, first)
+    return file.getvalue()[: -first.nbytes]
+
+
+class TarWriter(Writer):
+    def __init__(self, folder: Path, shard: int, samples: int) -> None:
+        super().__init__(folder, shard, samples)
+        self._file = (folder / f"shard-{shard:06d}.tar").open("wb")
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        ids = batch["id"].to_numpy()
+        columns: list[list[Any]] = []
+        for name in batch.schema.names[1:]:
+            values, sizes = raw_values(batch[name].cast(pa.string()) if name == "label" else batch[name])
+            prefix = _npy_header(batch[name]) if name == "tokens" else b""
+            sizes += len(prefix)
+            padding = [_PADDING[size] for size in (-sizes % _BLOCK).tolist()]
+            columns += _headers(ids, TAR_MEMBERS[name], sizes), [prefix] * len(ids), values, padding
+        self._file.write(interleaved(columns))
+
+    def close(self) -> None:
+        with self._file:
+            self._file.write(bytes(2 * _BLOCK))

@@ -1,0 +1,96 @@
+"""The second pass: each shard is cut from the spools and written in every format at once."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from actors.contracts import storage
+from actors.contracts.names import Format
+from actors.prepare.formats import WRITERS
+
+
+class Cut(NamedTuple):
+    """Some units of one record batch of one spool."""
+
+    spool: str
+    batch: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    first_id: int
+    samples: int
+    cuts: list[Cut]
+
+
+@dataclass(frozen=True)
+class Writing:
+    """How shards are written."""
+
+    folder: str
+    formats: list[Format]
+    seq_len: int | None
+    classes: list[str] | None
+
+
+def write_shard(shard: Shard, writing: Writing) -> dict[Format, Any]:
+    """Returns, for each format, what its index needs to know of this shard."""
+    with ExitStack() as stack:
+        writers = {
+            name: WRITERS[name](stack.enter_context(storage.writable(f"{writing.folder}/{name}")), shard.index, shard.samples)
+            for name in writing.formats
+        }
+        for batch in _samples(shard, writing):
+            for writer in writers.values():
+                writer.write(batch)
+        return {name: writer.close() for name, writer in writers.items()}
+
+
+def _units(cuts: list[Cut]) -> Iterator[pa.RecordBatch]:
+    for cut in cuts:
+        remote = storage.is_remote(cut.spool)
+        with storage.filesystem(cut.spool).open(cut.spool, cache_type="none") if remote else pa.memory_map(cut.spool) as file:
+            yield pa.ipc.open_file(file).get_batch(cut.batch).slice(cut.start, cut.stop - cut.start)
+
+
+def _packed(runs: Iterator[pa.RecordBatch], seq_len: int) -> Iterator[pa.RecordBatch]:
+    """Rows of `seq_len` tokens, some megabytes at a time."""
+    held: list[np.ndarray] = []
+    count = 0
+    for run in runs:
+        held.append(run.column(0).to_numpy())
+        count += len(run)
+        if count >= max(seq_len, 2 << 20):
+            tokens = np.concatenate(held)
+            count %= seq_len
+            held = [tokens[len(tokens) - count :]]
+            yield _rows_of(tokens[: len(tokens) - count], seq_len)
+    if count:
+        yield _rows_of(np.concatenate(held), seq_len)
+
+
+def _rows_of(tokens: np.ndarray, seq_len: int) -> pa.RecordBatch:
+    return pa.record_batch({"tokens": pa.FixedSizeListArray.from_arrays(tokens, seq_len)})
+
+
+def _samples(shard: Shard, writing: Writing) -> Iterator[pa.RecordBatch]:
+    """The shard's samples with their ids, in the types that every format stores."""
+    batches = _units(shard.cuts)
+    numbers = {name: number for number, name in enumerate(writing.classes or ())}
+    next_id = shard.first_id
+    for batch in _packed(batches, writing.seq_len) if writing.seq_len else batches:
+        columns = {"id": pa.array(np.arange(next_id, next_id + len(batch)))}
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if name == "label":
+                columns[name] = pa.array([numbers[x] if numbers else int(x) for x in column.to_pylist()], pa.int64())
+            else:
+                columns[name] = column
+        next_id += len(batch)
+        yield pa.record_batch(columns)

@@ -1,0 +1,81 @@
+"""JSON Lines: one object on each line."""
+
+import codecs
+import json
+from typing import IO, Any
+
+import orjson
+
+from actors.contracts.errors import UsageError
+from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, File, Part, Rows, Wanted
+from actors.prepare.sources import streams
+
+NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8"
+
+
+def split(file: File, piece_bytes: int) -> list[Part]:
+    """Byte ranges. A line belongs to the range in which it begins."""
+    if file.size <= piece_bytes or streams.is_web(file.path) or streams.is_compressed(streams.head(file.path)):
+        return [Part(read, file.path, file.size)]
+    starts = range(0, file.size, piece_bytes)
+    return [Part(read, file.path, min(piece_bytes, file.size - start), start, start + piece_bytes) for start in starts]
+
+
+def read(part: Part, wanted: Wanted) -> Rows:
+    at = max(part.start - 1, 0)
+    stop = float("inf") if part.stop is None else part.stop
+    with streams.open_stream(part.path, at) as stream:
+        if part.start:
+            at += _finish_line(stream)
+        else:
+            refuse_wide_text(stream.peek(4))
+        while at < stop and (line := stream.readline(MAX_SAMPLE_BYTES + 1)):
+            at += len(line)
+            part.lines += 1
+            if len(line) > MAX_SAMPLE_BYTES:
+                yield part.lines, BadSample(f"the line is {TOO_LARGE}")
+                at += 0 if line.endswith(b"\n") else _finish_line(stream)
+                continue
+            try:
+                row = orjson.loads(line)
+            except orjson.JSONDecodeError:
+                yield from _unusual_line(part, line)
+            else:
+                yield part.lines, row if type(row) is dict else _not_an_object(row)
+
+
+def refuse_wide_text(first_bytes: bytes) -> None:
+    if first_bytes.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"it is UTF-16, {NOT_UTF8}")
+
+
+def _finish_line(stream: IO[bytes]) -> int:
+    skipped = 0
+    while chunk := stream.readline(1 << 20):
+        skipped += len(chunk)
+        if chunk.endswith(b"\n"):
+            break
+    return skipped
+
+
+def _unusual_line(part: Part, line: bytes) -> Rows:
+    """Strict JSON forbids what real corpora hold: NaN, half an emoji in some other field, a byte order mark."""
+    try:
+        text = line.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        yield part.lines, BadSample(f"byte {error.start + 1} is {NOT_UTF8}")
+        return
+    if part.lines == 1 and not part.start and text.strip() in ("[", "{"):
+        raise UsageError("it is one JSON document, not JSON Lines. Convert it, for example with jq -c '.[]'")
+    for record in filter(str.strip, text.rstrip("\x1a").split("\r")):
+        try:
+            row = json.loads(record, strict=False)
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            yield part.lines, BadSample(f"not valid JSON: {cause}")
+        else:
+            yield part.lines, row if type(row) is dict else _not_an_object(row)
+
+
+def _not_an_object(row: Any) -> BadSample:
+    return BadSample(f"a JSON {'array' if isinstance(row, list) else 'value'}, where each line must hold one object")

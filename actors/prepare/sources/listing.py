@@ -1,0 +1,91 @@
+"""From what the user typed to files."""
+
+import glob
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from braceexpand import braceexpand
+
+from actors.contracts import storage
+from actors.contracts.errors import UsageError
+from actors.prepare.pieces import File
+from actors.prepare.sources import streams
+
+_LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r", "__pycache__"}
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is one that systems and editors leave about."""
+    return name.lower() in _LITTER or (name.startswith((".", "~$")) and name not in (".", "..")) or name.endswith("~")
+
+
+def expand(pattern: str) -> list[str]:
+    """The paths that a path, a glob or a {000..009} range names. Each one exists."""
+    location = storage.absolute(pattern)
+    fs = storage.filesystem(location)
+    if streams.is_web(location):
+        return list(braceexpand(location))
+    if fs.exists(location):  # brackets and braces are ordinary characters in a real name
+        return [location]
+    paths = []
+    for variant in braceexpand(pattern, escape=False):
+        if storage.is_remote(variant):
+            found = [fs.unstrip_protocol(name) for name in fs.glob(variant)]
+        else:
+            found = [os.path.abspath(name) for name in glob.glob(os.path.expanduser(variant), recursive=True)]
+        found = sorted(name for name in found if not is_litter(os.path.basename(name)))
+        if not found:
+            raise UsageError(f"--input {variant}: no such file or folder.")
+        paths += found
+    return paths
+
+
+def is_folder(path: str) -> bool:
+    return not streams.is_web(path) and storage.filesystem(path).isdir(path)
+
+
+def describe(path: str) -> File:
+    if storage.is_remote(path):
+        return _remote(path, storage.filesystem(path).info(path))
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise UsageError(f"{path} is not a regular file. Save a pipe's output to a file first.")
+    return File(path, status.st_size, str(status.st_mtime_ns))
+
+
+def _remote(path: str, info: dict[str, Any]) -> File:
+    stamp = info.get("ETag") or info.get("Last-Modified") or uuid.uuid4().hex  # with neither, it may have changed
+    return File(path, info.get("size") or 0, str(stamp))
+
+
+def walk(folder: str, leave_out: str) -> list[File]:
+    """Every file below a folder, sorted, but for litter and for what is in the folder `leave_out`."""
+    if not storage.is_remote(folder):
+        return sorted(_walk_local(folder, (os.path.realpath(leave_out), os.path.realpath(folder))))
+    fs = storage.filesystem(folder)
+    files = [_remote(fs.unstrip_protocol(name), info) for name, info in fs.find(folder, detail=True).items()]
+    inside = folder.startswith(f"{leave_out}/")
+    return sorted(
+        file
+        for file in files
+        if not any(map(is_litter, file.path.removeprefix(folder).split("/")))
+        and (inside or not file.path.startswith(f"{leave_out}/"))
+    )
+
+
+def _walk_local(folder: str, closed: tuple[str, ...]) -> Iterator[File]:
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not is_litter(entry.name)]
+    for entry in entries:
+        if entry.is_dir():
+            real = os.path.realpath(entry.path)
+            if real not in closed:  # a link back up the tree would never end
+                yield from _walk_local(entry.path, (*closed, real))
+        elif entry.is_file():
+            status = entry.stat()
+            yield File(entry.path, status.st_size, str(status.st_mtime_ns))
+        elif entry.is_symlink():
+            yield File(entry.path, 0, "a broken link")  # reading it reports the cause

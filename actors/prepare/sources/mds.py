@@ -1,0 +1,74 @@
+"""MosaicML's MDS shards. They are read here because the library would decode images, and we keep their bytes."""
+
+import json
+import posixpath
+from typing import Any
+
+import numpy as np
+
+from actors.contracts import storage
+from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, File, Part, Rows, Wanted
+from actors.prepare.sources import streams
+
+
+def split(file: File, piece_bytes: int) -> list[Part]:
+    return [Part(read, file.path, file.size)]
+
+
+def shard_paths(index_path: str) -> list[str]:
+    """The shards that an index lists, in its order. A compressed shard's unpacked twin is not counted twice."""
+    folder = posixpath.dirname(index_path)
+    paths = []
+    for shard in json.loads(storage.read(index_path))["shards"]:
+        raw = f"{folder}/{shard['raw_data']['basename']}"
+        paths.append(f"{folder}/{shard['zip_data']['basename']}" if shard["zip_data"] and not storage.exists(raw) else raw)
+    return paths
+
+
+def read(part: Part, wanted: Wanted) -> Rows:
+    with streams.open_stream(part.path) as stream:
+
+        def take(size: int) -> bytes:
+            data = stream.read(size)
+            if len(data) < size:
+                raise EOFError("the shard ends early")
+            return data
+
+        count = int.from_bytes(take(4), "little")
+        offsets = np.frombuffer(take(4 * (count + 1)), "<u4").tolist()
+        layout = json.loads(take(offsets[0] - 4 * (count + 2)))
+        columns = list(zip(layout["column_names"], layout["column_encodings"], layout["column_sizes"], strict=True))
+        needed = set(wanted.columns(layout["column_names"]))
+        for index in range(count):
+            size = offsets[index + 1] - offsets[index]
+            if size > MAX_SAMPLE_BYTES:
+                yield f"sample {index}", BadSample(TOO_LARGE)
+                take(size)
+            else:
+                yield f"sample {index}", _row(take(size), columns, needed)
+
+
+def _row(data: bytes, columns: list[tuple[str, str, int | None]], needed: set[str]) -> dict[str, Any]:
+    varying = sum(size is None for _, _, size in columns)
+    sizes = iter(np.frombuffer(data, "<u4", varying).tolist())
+    row, at = {}, 4 * varying
+    for name, encoding, fixed in columns:
+        size = next(sizes) if fixed is None else fixed
+        if name in needed:
+            row[name] = _value(encoding, data[at : at + size])
+        at += size
+    return row
+
+
+def _value(encoding: str, data: bytes) -> Any:
+    if encoding in ("bytes", "str", "jpeg", "png", "str_int"):
+        return data
+    if encoding.startswith(("int", "uint")):
+        return int.from_bytes(data, "little", signed=encoding.startswith("int"))
+    if encoding == "json":
+        return json.loads(data)
+    if encoding.startswith("ndarray"):
+        from streaming.base.format.mds.encodings import mds_decode
+
+        return mds_decode(encoding, data)
+    return BadSample(f"has the MDS encoding {encoding!r}, which holds no file's bytes and is not read")

@@ -1,0 +1,99 @@
+"""Opening a source file, wherever it lies and however it is compressed."""
+
+import gzip
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import zstandard
+
+from actors.contracts import storage
+
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_BUFFER_BYTES = 1 << 20
+
+
+def is_web(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def open_raw(path: str) -> IO[bytes]:
+    # Not every web server serves ranges, so a web file is one stream.
+    return storage.filesystem(path).open(path, "rb", block_size=0) if is_web(path) else storage.open_stream(path)
+
+
+def head(path: str) -> bytes:
+    with open_raw(path) as raw:
+        return raw.read(512)
+
+
+def is_compressed(first_bytes: bytes) -> bool:
+    return first_bytes.startswith((_GZIP, _ZSTD))
+
+
+class _Raw(io.RawIOBase):
+    """Lets io.BufferedReader, with its fast readline and peek, stand on anything that has read()."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class _Zstd:
+    """zstandard's own stream reader takes a file that ends early for a whole one."""
+
+    def __init__(self, source: IO[bytes]) -> None:
+        self._source = source
+        self._frame: Any = None
+        self._unread = b""
+        self._ready = io.BytesIO()
+
+    def read(self, size: int) -> bytes:
+        while not (data := self._ready.read(size)):
+            packed = self._unread or self._source.read(1 << 12)  # small, since 4 KiB can unpack to 128 MiB
+            if not packed:
+                if self._frame:
+                    raise EOFError("the compressed file ends early")
+                return b""
+            self._frame = self._frame or zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+            self._ready, self._unread = io.BytesIO(self._frame.decompress(packed)), b""
+            if self._frame.eof:
+                self._unread, self._frame = self._frame.unused_data, None
+        return data
+
+
+@contextmanager
+def open_stream(path: str, start: int = 0) -> Iterator[io.BufferedReader]:
+    """A file's content from a byte on. From its beginning it is unpacked, whatever its name says."""
+    with open_raw(path) as raw:
+        if start:
+            raw.seek(start)
+        stream = raw if isinstance(raw, io.BufferedReader) else io.BufferedReader(_Raw(raw), _BUFFER_BYTES)
+        magic = b"" if start else stream.peek(4)
+        if magic.startswith(_GZIP):
+            stream = io.BufferedReader(_Raw(gzip.GzipFile(fileobj=stream)), _BUFFER_BYTES)
+        elif magic.startswith(_ZSTD):
+            stream = io.BufferedReader(_Raw(_Zstd(stream)), _BUFFER_BYTES)
+        yield stream
+
+
+@contextmanager
+def open_seekable(path: str) -> Iterator[IO[bytes]]:
+    with open_raw(path) as raw:
+        if not is_web(path):
+            yield raw
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(raw, copy, _BUFFER_BYTES)
+            copy.seek(0)
+            yield copy

@@ -1,0 +1,175 @@
+"""Works out what kind of data the inputs hold, and splits it into pieces."""
+
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from actors.contracts import storage
+from actors.contracts.errors import UsageError
+from actors.prepare.pieces import File, Part, Piece, Wanted, gather
+from actors.prepare.sources import delimited, folders, hub, jsonl, listing, mds, streams, tables, tars
+
+_SPLITTERS: dict[str, Callable[[File, int], list[Part]]] = {
+    "JSON Lines": jsonl.split,
+    "JSON": jsonl.split,
+    "CSV": delimited.split,
+    "Parquet": tables.split_parquet,
+    "Arrow": tables.split_arrow,
+    "tar": tars.split,
+    "MDS": mds.split,
+}
+_KINDS = {
+    **dict.fromkeys((".jsonl", ".ndjson"), "JSON Lines"),
+    ".json": "JSON",
+    **dict.fromkeys((".csv", ".tsv"), "CSV"),
+    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
+    ".arrow": "Arrow",
+    **dict.fromkeys((".tar", ".tgz"), "tar"),
+    ".mds": "MDS",
+    **dict.fromkeys(folders.IMAGE_ENDINGS, "image"),
+    **dict.fromkeys((".txt", ".caption", ".md"), "notes"),
+}
+_COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd")
+_INDEX_NAMES = {"index.json", "state.json", "dataset_info.json", "dataset_dict.json", "manifest.json"}
+# Fixed sizes, so that the pieces never depend on the cluster. Tokenising is slow, so its pieces are small.
+_PIECE_BYTES = {"text": 32 << 20, "tokens": 2 << 20, "images": 16 << 20, "image+text": 16 << 20}
+
+
+@dataclass
+class Survey:
+    files: list[File] = field(default_factory=list)  # all that the samples depend on
+    pieces: list[Piece] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
+    piece_bytes = _PIECE_BYTES[wanted.modality]
+    found = Survey()
+    parts: list[Part] = []
+    chosen: dict[File, str] = {}  # a file that two inputs name is read once
+    for text in inputs:
+        if hub.is_name(text):
+            files, shards = hub.find(text, wanted, piece_bytes)
+            found.files += files
+            parts += shards
+            continue
+        try:
+            for path in listing.expand(text):
+                if listing.is_folder(path):
+                    chosen |= _choose(path, listing.walk(path, output_dir), wanted, found.notes)
+                else:
+                    chosen[listing.describe(path)] = _kind_of_named(path)
+        except Exception as error:
+            raise _unreadable(text, error) from error
+    found.files += chosen
+
+    images = [file for file, kind in chosen.items() if kind == "image"]
+    if images and "image" not in wanted.names:
+        raise UsageError(f"{images[0].path} is an image. Use --modality images or --modality image+text.")
+    metadata: list[Part] = []
+    for file, kind in chosen.items():
+        if kind in _SPLITTERS:
+            try:
+                split = _SPLITTERS[kind](file, piece_bytes)
+            except Exception as error:
+                raise _unreadable(file.path, error) from error
+            (metadata if images and folders.is_metadata(file.path) else parts).extend(split)
+    if images:
+        try:
+            captions, pictures = folders.parts_of(images, metadata, wanted)
+        except Exception as error:
+            raise _unreadable(metadata[0].path, error) if metadata else error from error
+        found.files += captions
+        parts += pictures
+    found.pieces = gather(parts, piece_bytes)
+    return found
+
+
+def _unreadable(name: str, error: Exception) -> UsageError:
+    if isinstance(error, UsageError):
+        return error if str(error).endswith(".") else UsageError(f"{name}: {error}.")
+    cause = "no such file" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__
+    return UsageError(f"cannot read {name}: {cause}.")
+
+
+def _kind_by_name(path: str) -> str | None:
+    name = (urlsplit(path).path if streams.is_web(path) else path).lower()
+    stem, ending = posixpath.splitext(name)
+    return _KINDS.get(posixpath.splitext(stem)[1] if ending in _COMPRESSED_ENDINGS else ending)
+
+
+def _kind_of_named(path: str) -> str:
+    """A file that the user named is read, whatever it is called."""
+    kind = _kind_by_name(path)
+    if kind and kind != "notes":
+        return kind
+    with streams.open_stream(path) as stream:
+        first = stream.read(512)
+    if folders.looks_like_image(first):
+        return "image"
+    if first.startswith(b"PAR1"):
+        return "Parquet"
+    if first[257:262] == b"ustar":
+        return "tar"
+    if first.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{"):
+        return "JSON Lines"
+    if kind and any(map(storage.exists, (posixpath.splitext(path)[0] + e for e in folders.IMAGE_ENDINGS))):
+        return "notes"  # a caption that a glob took along with its image
+    if b"\t" in first.partition(b"\n")[0]:
+        return "CSV"
+    raise UsageError(f"{path} is not JSON Lines, CSV, TSV, Parquet, Arrow, tar, MDS or an image.")
+
+
+def _choose(folder: str, files: list[File], wanted: Wanted, notes: list[str]) -> dict[File, str]:
+    """The files of a folder that hold its samples. They must be of one kind: several are often copies."""
+    by_kind: dict[str | None, list[File]] = defaultdict(list)
+    for file in files:
+        if posixpath.basename(file.path) not in _INDEX_NAMES:
+            kind = _kind_by_name(file.path)
+            if kind is None and "image" in wanted.names and folders.looks_like_image(streams.head(file.path)):
+                kind = "image"
+            by_kind[kind].append(file)
+
+    kinds = [kind for kind in _SPLITTERS if kind in by_kind]
+    if len(kinds) > 1 and "JSON" in kinds:  # beside other data, .json files are descriptions of it
+        kinds.remove("JSON")
+    shards = {"tar", "MDS", "Arrow"} & set(kinds) or [f for f in by_kind["Parquet"] if not folders.is_metadata(f.path)]
+    if by_kind["image"] and "image" in wanted.names and not shards:
+        chosen = dict.fromkeys(by_kind["image"], "image")
+        chosen |= {file: kind for kind in kinds for file in by_kind[kind] if folders.is_metadata(file.path)}
+        by_kind.pop("JSON", None)  # captions
+    elif len(kinds) == 1:
+        chosen = dict.fromkeys(_indexed(kinds[0], files) or by_kind[kinds[0]], kinds[0])
+        del by_kind[kinds[0]]
+    elif kinds:
+        examples = ", ".join(f"{kind} ({by_kind[kind][0].path.removeprefix(folder + '/')})" for kind in kinds)
+        raise UsageError(f"{folder} holds several kinds of data: {examples}. Name the subfolder or files to read.")
+    elif by_kind["image"]:
+        raise UsageError(f"{folder} holds images. Use --modality images or --modality image+text.")
+    else:
+        raise UsageError(f"{folder} holds no JSON Lines, CSV, Parquet, Arrow, tar, MDS or image files.")
+
+    if "image" in chosen.values():
+        by_kind.pop("notes", None)
+    if left := [file.path for group in by_kind.values() for file in group if file not in chosen]:
+        names = ", ".join(posixpath.basename(path) for path in left[:3])
+        notes.append(f"Left out {len(left)} file(s) of other kinds in {folder}: {names}{', ...' * (len(left) > 3)}")
+    return chosen
+
+
+def _indexed(kind: str, files: list[File]) -> list[File]:
+    """The shards that the folder's own indexes list. Beside them may lie caches and unpacked copies."""
+    paths: list[str] = []
+    for file in files:
+        folder, name = posixpath.split(file.path)
+        if (kind, name) == ("MDS", "index.json"):
+            paths += mds.shard_paths(file.path)
+        elif (kind, name) == ("Arrow", "state.json"):
+            paths += [f"{folder}/{entry['filename']}" for entry in json.loads(storage.read(file.path))["_data_files"]]
+    known = {file.path: file for file in files}
+    if missing := [path for path in paths if path not in known]:
+        raise UsageError(f"{missing[0]} is listed in its folder's index, but is not there.")
+    return [known[path] for path in dict.fromkeys(paths)]

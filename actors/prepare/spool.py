@@ -1,0 +1,208 @@
+"""The first pass: each piece is read once, checked, and spooled as Arrow, so that shards can be cut exactly.
+
+A spool counts in units: samples, or for the tokens modality single tokens, which are cut into samples later.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from actors.contracts import storage
+from actors.contracts.errors import UsageError
+from actors.contracts.manifest import TokenizerInfo
+from actors.prepare.pieces import BadSample, Piece, Place, Wanted
+from actors.prepare.rows import Fields
+
+_LONG_DOCUMENT_CHARS = 1 << 20
+_BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\w)")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How pieces are read."""
+
+    wanted: Wanted
+    skip_bad: bool
+    tokenizer: TokenizerInfo | None
+    tokenizer_json: bytes | None
+    threads: bool  # whether there are too few pieces to keep the cores busy otherwise
+
+
+@dataclass
+class Bad:
+    part: int
+    place: Place
+    cause: str
+    units_before: int
+    whole_file: bool = False  # no later sample can be found, so skipping would lose an unknown number
+
+
+@dataclass
+class Spooled:
+    batch_units: list[int] = field(default_factory=list)
+    bytes: int = 0
+    lines: list[int] = field(default_factory=list)  # of each part
+    bad: list[Bad] = field(default_factory=list)
+    first_use: dict[str, int] = field(default_factory=dict)  # of each label, in units
+    named_labels: bool = False
+
+    @property
+    def units(self) -> int:
+        return sum(self.batch_units)
+
+
+class _Samples:
+    """Collects checked samples into record batches."""
+
+    batch_bytes = 4 << 20
+
+    def __init__(self, reading: Reading, spooled: Spooled) -> None:
+        self._fields = Fields(reading.wanted)
+        self._spooled = spooled
+        self._names = list(reading.wanted.names)
+        self._rows: list[Any] = []
+        self.held_bytes = 0
+        self.units = 0
+        self.schema = pa.schema(
+            {name: pa.binary() if name == "image" else pa.string() for name in self._names}
+        )
+
+    def add(self, row: Mapping[str, Any], source: str) -> None:
+        sample: tuple[bytes, ...]
+        if self._names == ["text"]:
+            sample = (self._fields.text(row),)
+        elif "text" in self._names:
+            sample = (self._fields.image(row, source), self._fields.text(row))
+        else:
+            image, label = self._fields.image(row, source), self._fields.label(row)
+            self._spooled.first_use.setdefault(str(label), self.units)
+            self._spooled.named_labels |= isinstance(label, str)
+            sample = (image, str(label).encode())
+        self._rows.append(sample)
+        self.held_bytes += sum(map(len, sample)) + 64
+        self.units += 1
+
+    def take(self) -> pa.RecordBatch:
+        columns = list(zip(*self._rows, strict=True)) or [()] * len(self._names)
+        arrays = [pa.array(c, pa.binary()).view(t) for c, t in zip(columns, self.schema.types, strict=True)]
+        self._rows, self.held_bytes = [], 0
+        return pa.record_batch(arrays, self.schema)
+
+
+class _Tokens:
+    """Collects documents, and gives them as one run of tokens with an end-of-text token after each."""
+
+    batch_bytes = 1 << 19
+
+    def __init__(self, reading: Reading) -> None:
+        from tokenizers import Tokenizer
+
+        assert reading.tokenizer and reading.tokenizer_json
+        os.environ["TOKENIZERS_PARALLELISM"] = str(reading.threads).lower()
+        self._info = reading.tokenizer
+        self._tokenizer = _TOKENIZERS.get(self._info.digest) or Tokenizer.from_buffer(reading.tokenizer_json)
+        _TOKENIZERS[self._info.digest] = self._tokenizer
+        self._fields = Fields(reading.wanted)
+        self._documents: list[str | np.ndarray] = []
+        self._type = np.dtype(self._info.token_type)
+        self.held_bytes = 0
+        self.units = 0  # known only for what has been taken
+        self.schema = pa.schema({"tokens": pa.from_numpy_dtype(self._type)})
+
+    def add(self, row: Mapping[str, Any], source: str) -> None:
+        tokens = self._fields.tokens(row, self._info.vocab_size)
+        document = self._fields.text(row).decode() if tokens is None else tokens
+        self._documents.append(document)
+        self.held_bytes += len(document) + 16
+
+    def take(self) -> pa.RecordBatch:
+        short = [doc for doc in self._documents if isinstance(doc, str) and len(doc) <= _LONG_DOCUMENT_CHARS]
+        encoded = iter(self._encode(short))
+        runs: list[Any] = [np.empty(0, self._type)]
+        end = np.array([self._info.end_of_text], self._type)
+        for document in self._documents:
+            if not isinstance(document, str):
+                runs.append(document.astype(self._type))
+            elif len(document) <= _LONG_DOCUMENT_CHARS:
+                runs += next(encoded), end
+            else:  # the tokenizer holds some hundred bytes for each token
+                runs += chain.from_iterable(self._encode([stretch]) for stretch in _stretches(document))
+                runs.append(end)
+        self._documents, self.held_bytes = [], 0
+        tokens = np.concatenate(runs)
+        self.units += len(tokens)
+        return pa.record_batch([tokens], self.schema)
+
+    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, self._type) for encoding in encodings]
+
+
+_TOKENIZERS: dict[str, Any] = {}  # a worker reads many pieces, and a tokenizer's cache of words is worth keeping
+
+
+def _stretches(document: str) -> Iterator[str]:
+    """A long document in stretches that end between words, where tokenizers split anyway."""
+    start = 0
+    while start < len(document):
+        earliest, latest = start + _LONG_DOCUMENT_CHARS, start + 2 * _LONG_DOCUMENT_CHARS
+        gap = _BETWEEN_WORDS.search(document, earliest, latest)
+        stop = gap.start() if gap else latest
+        yield document[start:stop]
+        start = stop
+
+
+def _rows(piece: Piece, wanted: Wanted) -> Iterator[tuple[int, Place, Mapping[str, Any] | Exception]]:
+    for index, part in enumerate(piece):
+        part.lines = 0
+        try:
+            for place, row in part.reader(part, wanted):
+                yield index, place, row
+        except Exception as error:  # whatever a parser, a decompressor or a server raises about this file
+            yield index, None, UsageError(str(error) or type(error).__name__)
+            return
+
+
+def spool_piece(piece: Piece, reading: Reading, location: str, most_units: int | None) -> Spooled:
+    """Read a piece into the Arrow file at `location`, stopping early at a bad sample or when there is enough."""
+    spooled = Spooled()
+    collector = _Tokens(reading) if reading.wanted.modality == "tokens" else _Samples(reading, spooled)
+    folder, _, name = location.rpartition("/")
+    with storage.writable(folder) as local, pa.ipc.new_file(str(local / name), collector.schema) as writer:
+
+        def flush() -> None:
+            if batch := collector.take():
+                writer.write_batch(batch)
+                spooled.batch_units.append(len(batch))
+                spooled.bytes += batch.nbytes
+
+        for index, place, row in _rows(piece, reading.wanted):
+            try:
+                if isinstance(row, Exception):
+                    raise row
+                collector.add(row, piece[index].path)
+            except (BadSample, UsageError) as error:
+                whole_file = isinstance(error, UsageError)
+                if most_units:  # whether it lies within the limit hangs on an exact count
+                    flush()
+                spooled.bad.append(Bad(index, _storable(place), _storable(str(error)), collector.units, whole_file))
+                if not reading.skip_bad:
+                    break
+            if collector.held_bytes >= collector.batch_bytes:
+                flush()
+            if most_units and collector.units >= most_units:
+                break
+        flush()
+    spooled.lines = [part.lines for part in piece]
+    return spooled
+
+
+def _storable(text: Any) -> Any:
+    """A file's name may hold bytes that are no text."""
+    return text.encode(errors="backslashreplace").decode() if isinstance(text, str) else text

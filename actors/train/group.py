@@ -1,0 +1,74 @@
+"""A rank's place among the others: its device, its process group, and the little that ranks tell each other."""
+
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from actors.train.messages import Start
+
+_PATIENCE = timedelta(days=7)  # the conductor decides when a trial has stalled, and knows which rank to blame
+
+
+def join_group(start: Start) -> torch.device:
+    """Set what torchrun would, since libraries read it, and join. NCCL carries tensors on a GPU, gloo all others."""
+    seat, ranks = start.seat, start.spec.cell.ranks
+    host, port = start.meeting_point or ("127.0.0.1", 0)
+    place = {"RANK": start.rank, "WORLD_SIZE": ranks, "LOCAL_RANK": seat.local_rank, "NODE_RANK": seat.node}
+    place |= {"LOCAL_WORLD_SIZE": seat.local_ranks, "GROUP_RANK": seat.node, "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR=host)
+
+    device = torch.device("cpu")
+    if start.spec.use_gpu:
+        device = torch.device("cuda", seat.local_rank)
+        torch.cuda.set_device(device)
+    store: dist.Store
+    if start.meeting_point:
+        listener = None if start.rank else socket.create_server((host, port)).detach()  # torch's would take all addresses
+        store = dist.TCPStore(host, port, ranks, not start.rank, _PATIENCE, master_listen_fd=listener)
+    else:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        store = dist.FileStore(f"{tempfile.gettempdir()}/ranks", ranks)
+        store.set_timeout(_PATIENCE)
+    backend = "cpu:gloo,cuda:nccl" if start.spec.use_gpu else "gloo"
+    dist.init_process_group(backend, store=store, rank=start.rank, world_size=ranks, timeout=_PATIENCE)
+    return device
+
+
+class Peers:
+    """Our own channel between the ranks, so that what we send never mingles with a loader's or DDP's collectives."""
+
+    def __init__(self) -> None:
+        self.count = dist.get_world_size()
+        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
+        self._flag = torch.zeros(1, dtype=torch.int32)
+
+    def meet(self, busy: bool = False) -> bool:
+        """Wait for every rank. Returns whether any of them is busy."""
+        if not self._group:
+            return busy
+        dist.all_reduce(self._flag.fill_(busy), group=self._group)
+        return bool(self._flag)
+
+
+def share(make: Callable[[], Any]) -> Any:
+    """Call `make` on rank 0, and return its result on every rank."""
+    if dist.get_world_size() == 1:
+        return make()
+    first = dist.get_rank() == 0
+    value = make() if first else None
+    uses_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    parcel: list[Any] = [cloudpickle.dumps(value) if first else None, uses_ray]
+    dist.broadcast_object_list(parcel, device=torch.device("cpu"))
+    if parcel[1] and not uses_ray:  # Ray's handles can only be opened in a process that has joined the cluster
+        import ray
+
+        ray.init(log_to_driver=False)
+    return value if first else cloudpickle.loads(parcel[0])

@@ -1,0 +1,105 @@
+"""What the conductor of a trial and the fork servers say to each other.
+
+A trial is one or more stages, each in fresh processes. Every rank gets a Start and answers with Beats and one Result.
+Then it gets a Stop and answers with Gone, once its processes and scratch files are no more.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal
+
+import numpy as np
+
+from actors.contracts.record import RankRecord
+from actors.contracts.trial import TrialSpec
+
+Purpose = Literal["sample", "measure", "resume", "alone"]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a rank runs."""
+
+    node: int = 0
+    local_rank: int = 0
+    local_ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Start:
+    stage: str
+    rank: int
+    spec: TrialSpec
+    purpose: Purpose
+    seat: Seat
+    node_ids: tuple[str, ...]
+    meeting_point: tuple[str, int] | None  # rank 0's address, where the ranks are on several nodes
+    given: Any = None  # what an earlier stage left for this rank
+
+
+@dataclass(frozen=True)
+class Stop:
+    stage: str
+    rank: int
+    manner: Literal["gently", "now", "with stacks"]
+
+
+class Phase(IntEnum):
+    SETTING_UP = 0
+    IMPORTING = 1
+    BUILDING = 2
+    LOOPING = 3
+    WAITING = 4  # for the other ranks
+
+
+# The slots of the counters that a rank shares with its fork server. A batch is two marks: its arrival and its step's end.
+PHASE, EPOCH, MARKS, SAMPLES, WAITED_MICROSECONDS = range(5)
+COUNTERS = 5
+
+
+@dataclass(frozen=True)
+class Beat:
+    stage: str
+    rank: int
+    counters: tuple[int, ...]
+
+
+@dataclass
+class Measured:
+    record: RankRecord
+    traces: dict[int, bytes]  # by epoch
+
+
+@dataclass
+class Leg:
+    """A part of an epoch that is stopped and resumed."""
+
+    ids: np.ndarray | None = None
+    state: bytes | None = None
+    not_offered: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    stage: str
+    rank: int
+    value: Any = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Gone:
+    stage: str
+    rank: int
+    log: str
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A node or a fork server is no more."""
+
+    cause: str
+
+
+Command = Start | Stop
+Event = Beat | Result | Gone | Lost

@@ -1,0 +1,37 @@
+"""The Ray Train worker. It stays for the whole sweep, and runs each of its ranks in a child of its fork server."""
+
+import threading
+from typing import Any
+
+import ray
+import ray.train
+
+from actors.train.launcher import Launcher
+from actors.train.messages import Lost
+
+
+def serve(config: dict[str, Any]) -> None:
+    board, node_id = config["board"], ray.get_runtime_context().get_node_id()
+    seat = ray.train.get_context().get_local_rank()
+    if seat >= config["seats"]:  # it only keeps its GPU from other jobs, since a trial needs the node to itself
+        ray.get(board.next_command.remote(node_id, seat))
+        ray.get(board.leave.remote(node_id, seat))
+        return
+    environment = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    launcher = Launcher(config["preload"], environment)
+
+    def relay() -> None:
+        while True:
+            events = launcher.receive(None)
+            if isinstance(events[-1], Lost):
+                board.remove.remote(node_id, events[-1].cause)
+                return
+            board.report.remote(node_id, events)
+
+    threading.Thread(target=relay, daemon=True).start()
+    try:
+        while command := ray.get(board.next_command.remote(node_id, seat)):
+            launcher.send(command)
+    finally:
+        launcher.close()
+        ray.get(board.leave.remote(node_id, seat))

@@ -1,0 +1,104 @@
+"""Seeing into a torch DataLoader, however deep in a user's loader it lies: who made each batch, and in what time.
+
+Torch has no hooks for either, so the methods that fetch a batch and hand it over are wrapped while an epoch runs.
+"""
+
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from actors.contracts.record import Fetching
+
+_MOST_WORKERS = 1024
+_BATCHES, _SECONDS, _CPU_SECONDS, _QUEUED_SECONDS = range(4)
+
+
+def _queued_seconds() -> float:
+    """How long this thread has waited for a core, on Linux."""
+    with suppress(OSError):
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        try:
+            return int(os.read(descriptor, 100).split()[1]) / 1e9
+        finally:
+            os.close(descriptor)
+    return 0
+
+
+class WorkerWatch:
+    def __init__(self) -> None:
+        self.dataset: Any = None
+        # Four sums for the rank itself, then four for each worker, in memory that forked workers share.
+        self._sums = memoryview(mmap.mmap(-1, 32 * (1 + _MOST_WORKERS))).cast("d")
+        self.reset()
+
+    def reset(self) -> None:
+        self.last = -1
+        self.made: list[int] = []
+        np.asarray(self._sums)[:] = 0
+
+    def fetching(self) -> Fetching | None:
+        sums = np.asarray(self._sums).reshape(-1, 4)
+        sums = sums[1:] if self.made else sums[:1]
+        if not sums[:, _BATCHES].any():
+            return None
+        batches, seconds, cpu_seconds, queued_seconds = sums.sum(axis=0)
+        return Fetching(
+            processes=int(np.count_nonzero(sums[:, _BATCHES])),
+            in_rank=not self.made,
+            batches=int(batches),
+            seconds=seconds,
+            cpu_seconds=cpu_seconds,
+            queued_seconds=queued_seconds,
+        )
+
+    def _timing(self, fetch: Callable[..., Any]) -> Callable[..., Any]:
+        sums, now, cpu_now = self._sums, time.perf_counter, time.thread_time
+        slow = True  # asking how long we were queued costs 10 µs, so it is left out after a batch of under 2 ms
+
+        def timed(fetcher: Any, index: Any) -> Any:
+            nonlocal slow
+            queued = _queued_seconds() if slow else 0
+            began, cpu_began = now(), cpu_now()
+            batch = fetch(fetcher, index)
+            seconds, info = now() - began, get_worker_info()
+            at = 4 * (1 + info.id % _MOST_WORKERS) if info else 0
+            sums[at + _CPU_SECONDS] += cpu_now() - cpu_began
+            sums[at + _SECONDS] += seconds
+            sums[at + _BATCHES] += 1
+            if slow:
+                sums[at + _QUEUED_SECONDS] += _queued_seconds() - queued
+            slow = seconds > 0.002
+            return batch
+
+        return timed
+
+    def _noting(self, process_data: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(iterator: Any, data: Any, worker: int, *rest: Any) -> Any:
+            if len(self.made) < iterator._num_workers:
+                self.made += [0] * (iterator._num_workers - len(self.made))
+                self.dataset = iterator._dataset
+            self.made[worker] += 1
+            self.last = worker
+            return process_data(iterator, data, worker, *rest)
+
+        return noted
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for fetcher in (_IterableDatasetFetcher, _MapDatasetFetcher):
+                stack.enter_context(mock.patch.object(fetcher, "fetch", self._timing(fetcher.fetch)))
+            for kind in _BaseDataLoaderIter.__subclasses__():  # torch's own, and below its own base torchdata's
+                for owner in [kind] if hasattr(kind, "_process_data") else kind.__subclasses__():
+                    if method := vars(owner).get("_process_data"):
+                        stack.enter_context(mock.patch.object(owner, "_process_data", self._noting(method)))
+            yield

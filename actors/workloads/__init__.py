@@ -1,0 +1,20 @@
+"""One module for each kind of data. Each has `pipeline(data, seq_len)` and the models that it can feed."""
+
+from actors.contracts.names import Modality
+
+MODULES: dict[Modality, str] = {
+    "text": "actors.workloads.text",
+    "tokens": "actors.workloads.tokens",
+    "images": "actors.workloads.images",
+    "image+text": "actors.workloads.image_text",
+}
+FULL_MODELS: dict[Modality, str] = {"text": "gpt2", "tokens": "gpt2", "images": "resnet18", "image+text": "clip"}
+TINY_MODEL = "tiny"
+
+# What the built-in models import, so that it can be imported once for all trials.
+MODEL_IMPORTS = {
+    "gpt2": ("transformers.models.gpt2.modeling_gpt2",),
+    "resnet18": ("torchvision.models",),
+    "clip": ("transformers.models.clip.modeling_clip",),
+    TINY_MODEL: (),
+}

@@ -1,0 +1,77 @@
+"""Decoding an image file's bytes. Prepare checks images with the decoders that the loaders use."""
+
+import io
+import warnings
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+MAX_PIXELS = 150_000_000
+_FAST_COLOURS = {"YCbCr", "Gray", "RGB"}  # CMYK is left to Pillow, which knows Adobe's inverted inks
+_START_OF_SCAN, _END_OF_IMAGE, _BASELINE = 0xDA, 0xD9, 0xC0
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit
+
+
+def _fast_size(data: bytes) -> tuple[int, int] | None:
+    """Height and width, if this is a JPEG that libjpeg-turbo can turn into RGB."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):  # KeyError: a chroma subsampling that simplejpeg has no name for
+        return None
+    return (height, width) if colours in _FAST_COLOURS else None
+
+
+def decode(data: bytes) -> np.ndarray:
+    """Height x width x RGB, uint8, whatever the file's format and colour mode."""
+    if _fast_size(data):
+        return simplejpeg.decode_jpeg(data, strict=False)
+    with Image.open(io.BytesIO(data)) as image:
+        if image.mode.startswith("I;16"):  # convert() would clip 16-bit grey to white
+            return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
+        return np.array(image.convert("RGB"))
+
+
+def check(data: bytes) -> None:
+    """Raise, with the cause, unless `decode` will turn these bytes into the whole picture."""
+    size = _fast_size(data)
+    if size:
+        _check_pixels(*size)
+        if headers := _headers_of_plain_jpeg(data):
+            # Within one unbroken scan the decoder cannot fail, so only the tables before it need trying.
+            simplejpeg.decode_jpeg(headers + b"\xff\xd9", "GRAY", min_factor=8, min_height=1, min_width=1, strict=False)
+            return
+        simplejpeg.decode_jpeg(data, min_factor=8, min_height=1, min_width=1, strict=False)
+    try:
+        image = Image.open(io.BytesIO(data))
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"not an image that Pillow knows: it begins with {data[:16]!r}") from None
+    with image:
+        _check_pixels(image.height, image.width)
+        if size:  # Pillow, unlike the fast decoder, notices a file that ends early
+            image.draft("RGB", (1, 1))
+        image.load()
+        image.crop((0, 0, 1, 1)).convert("RGB")
+
+
+def _check_pixels(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"{width} x {height} pixels is past the limit of {MAX_PIXELS:,}")
+
+
+def _headers_of_plain_jpeg(data: bytes) -> bytes | None:
+    """All that precedes the pixel data, if that is one baseline scan with no stray marker and a proper end."""
+    at, baseline, marker = 2, False, 0
+    while marker != _START_OF_SCAN:
+        if data[at : at + 1] != b"\xff" or at + 4 > len(data):
+            return None
+        marker = data[at + 1]
+        baseline |= marker == _BASELINE
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    scan = np.frombuffer(data, np.uint8)[at:]
+    codes = scan[np.flatnonzero(scan[:-1] == 0xFF) + 1]
+    markers = codes[(codes != 0) & (codes & 0xF8 != 0xD0)]  # neither a stuffed byte nor a restart
+    return data[:at] if baseline and markers[:1].tolist() == [_END_OF_IMAGE] else None

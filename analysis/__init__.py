@@ -1,0 +1,1 @@
+"""Pure functions of records. Nothing here imports torch or Ray."""

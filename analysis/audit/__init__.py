@@ -1,0 +1,1 @@
+"""The delivery audit: a pure function of the ids, sizes and workers that each rank noted."""

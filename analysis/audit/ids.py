@@ -1,0 +1,132 @@
+"""What delivered ids mean: each becomes a code, and the data set's samples are the codes 0 to N - 1."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+CHUNK = 1 << 22
+_NUMBERED = re.compile(rb"(.*?)(\d{1,18})(\D*)", re.DOTALL)
+
+
+def chunks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Indexing with a whole array would first widen it to 64 bits."""
+    return ((start, array[start : start + CHUNK]) for start in range(0, len(array), CHUNK))
+
+
+@dataclass(frozen=True)
+class Ids:
+    codes: Callable[[np.ndarray], np.ndarray]
+    name: Callable[[int], Any]  # from a code back to the id
+    in_stored_order: bool  # whether codes are places in the data set, as the shuffle score needs
+    known: bool  # whether we know which ids the data set has, and not just how many
+    span: int  # codes from 0 up to this are taken for samples
+
+
+def interpret(arrays: list[np.ndarray], samples: int, own_data: bool) -> Ids:
+    """Prepared data is numbered from 0. A user's own ids may be anything, so they are taken as labels unless they are
+    plainly row numbers: a loader that delivers N distinct ids for N samples is never blamed for what they are."""
+    arrays = [array for array in arrays if len(array)]
+    if any(array.dtype.kind == "S" for array in arrays):
+        return _interpret_strings(arrays, samples, own_data)
+    plain = Ids(lambda ids: ids, int, in_stored_order=True, known=True, span=samples)
+    if not own_data or not arrays:
+        return plain
+    lowest, highest = min(int(array.min()) for array in arrays), max(int(array.max()) for array in arrays)
+    if lowest >= 0 and highest < samples:
+        return plain
+    if highest - lowest < samples:  # numbered from 1, or from some other start
+        return Ids(lambda ids: ids - lowest, lambda code: code + lowest, True, known=False, span=samples)
+    distinct = np.unique(np.concatenate([np.unique(array) for array in arrays]))
+    inside = (distinct >= 0) & (distinct < samples)
+    near = (distinct >= samples) & (distinct < 1.25 * samples)  # row numbers with some rows filtered out reach here
+    if inside.sum() >= 0.9 * samples and (len(distinct) > samples or not near.any()):
+        return plain
+    return _labels(distinct, in_stored_order=highest - lowest < 2 * samples)
+
+
+def _labels(distinct: np.ndarray, in_stored_order: bool) -> Ids:
+    def name(code: int) -> Any:
+        value = distinct[code].item()
+        return repr(value.decode(errors="replace")) if isinstance(value, bytes) else value
+
+    def codes(ids: np.ndarray) -> np.ndarray:
+        return distinct.searchsorted(ids.astype(distinct.dtype, copy=False))
+
+    return Ids(codes, name, in_stored_order, known=False, span=len(distinct))
+
+
+def _interpret_strings(arrays: list[np.ndarray], samples: int, own_data: bool) -> Ids:
+    """Keys such as 0000042 or img_42.jpg are row numbers in disguise."""
+    labels = _labels(distinct := np.unique(np.concatenate([a.astype(np.bytes_) for a in arrays])), False)
+    first = _NUMBERED.fullmatch(distinct[0])
+    if not first:
+        return labels
+    prefix, suffix = first[1], first[3]
+    stop = -len(suffix) or None
+    digits = np.array([key[len(prefix) : stop] for key in distinct.tolist()])
+    framed = np.char.startswith(distinct, prefix) & np.char.endswith(distinct, suffix)
+    if not (framed & np.char.isdigit(digits)).all() or digits.itemsize > 18:
+        return labels
+    numbers = digits.astype(np.int64)
+    if len(np.unique(numbers)) < len(numbers):  # 7 and 007
+        return labels
+    inner = interpret([numbers], samples, own_data)
+    keys = dict(zip(inner.codes(numbers).tolist(), range(len(numbers)), strict=True))
+    return Ids(
+        lambda ids: inner.codes(numbers[labels.codes(ids)]),
+        lambda code: labels.name(keys[code]) if code in keys else f"number {inner.name(code)}",
+        inner.in_stored_order,
+        inner.known,
+        inner.span,
+    )
+
+
+class Tally:
+    """How often each sample came in one epoch. Memory is four bytes a sample, or less where few were delivered."""
+
+    def __init__(self, by_rank: list[np.ndarray], span: int) -> None:
+        self.delivered = sum(map(len, by_rank))
+        strangers = [c[(c < 0) | (c >= span)] for codes in by_rank for _, c in chunks(codes)]
+        self.strangers = np.concatenate([np.empty(0, np.int64), *strangers])
+        self._span, self._present = span, None
+        if 16 * self.delivered < span:
+            inside = np.concatenate([codes[(codes >= 0) & (codes < span)] for codes in by_rank])
+            self._present, self._counts = np.unique(inside, return_counts=True)
+        else:
+            self._counts = np.zeros(span, np.uint32)
+            for codes in by_rank:
+                for _, chunk in chunks(codes):
+                    inside = chunk[(chunk >= 0) & (chunk < span)] if len(self.strangers) else chunk
+                    np.add.at(self._counts, inside, np.uint32(1))
+        self.unique = int(np.count_nonzero(self._counts))
+        self.duplicates = self.delivered - len(self.strangers) - self.unique
+        self.most_copies = int(self._counts.max(initial=0))
+
+    def copies(self, codes: np.ndarray) -> np.ndarray:
+        """How often each of these delivered codes came; 0 for strangers."""
+        inside = (codes >= 0) & (codes < self._span)
+        at = codes[inside] if self._present is None else self._present.searchsorted(codes[inside])
+        copies = np.zeros(len(codes), np.uint32)
+        copies[inside] = self._counts[at]
+        return copies
+
+    def repeated(self, most: int) -> list[int]:
+        found = _first(self._counts, lambda counts: counts > 1, most)
+        return found if self._present is None else self._present[found].tolist()
+
+    def absent(self, most: int) -> list[int]:
+        if self._present is None:
+            return _first(self._counts, lambda counts: counts == 0, most)
+        return np.setdiff1d(np.arange(min(len(self._present) + most, self._span)), self._present)[:most].tolist()
+
+
+def _first(counts: np.ndarray, test: Callable[[np.ndarray], np.ndarray], most: int) -> list[int]:
+    found: list[int] = []
+    for start, chunk in chunks(counts):
+        found += (start + np.flatnonzero(test(chunk))[: most - len(found)]).tolist()
+        if len(found) == most:
+            break
+    return found

@@ -1,0 +1,10 @@
+"""`feedbench prepare`, as a script for `ray job submit`."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    import feedbench
+
+    sys.exit(feedbench.main(["prepare", *sys.argv[1:]]))

@@ -1,0 +1,69 @@
+"""The public Python calls. Their keyword arguments are the command line's flags, with underscores."""
+
+import os
+from typing import Any
+
+from actors.contracts import storage
+from actors.contracts.errors import UsageError
+from actors.contracts.manifest import Prepared
+from analysis import export, page
+from analysis.results import Results
+from orchestrator import prepare as preparing
+from orchestrator import run_folder
+from orchestrator.console import say
+from orchestrator.job import DEFAULT_OUTPUT_DIR, Job
+from orchestrator.plan import Command
+from orchestrator.prepare_job import PrepareJob
+from orchestrator.run import execute
+from orchestrator.settings import lasting
+
+PathLike = str | os.PathLike[str]
+
+
+def prepare(**settings: Any) -> Prepared:
+    """Write data as shards in each format. Returns the data set: see its `folder`, `manifest` and `path(format)`."""
+    return preparing.prepare(PrepareJob.build(settings))
+
+
+def _job(file: PathLike | None, settings: dict[str, Any]) -> Job:
+    job = Job.load(file and os.fspath(file), settings)
+    if job.dry_run:
+        raise UsageError("dry_run only prints, so it is for the command line: feedbench run --dry-run.")
+    return job
+
+
+def _grid(command: Command, file: PathLike | None, settings: dict[str, Any]) -> Results:
+    return execute(_job(file, settings), command)
+
+
+def run(job: PathLike | None = None, /, **settings: Any) -> Results:
+    """Time and audit a grid. A cell that fails is in the results with its error; only bad input raises."""
+    return _grid("run", job, settings)
+
+
+def audit(job: PathLike | None = None, /, **settings: Any) -> Results:
+    """Check delivery alone, on this machine."""
+    return _grid("audit", job, settings)
+
+
+def find_results(location: PathLike, measured_only: bool = False) -> Results:
+    folder = storage.absolute(location)
+    return run_folder.load_results(run_folder.latest(folder if storage.exists(folder) else lasting(os.fspath(location)), measured_only))
+
+
+def report(location: PathLike | None = None, html: PathLike | None = None, csv: PathLike | None = None) -> Results:
+    """The results of a run's folder, or of the latest run in an output folder, optionally written to files."""
+    results = find_results(location or DEFAULT_OUTPUT_DIR)
+    for target, content in ((html, lambda: page.render(results)), (csv, lambda: export.as_csv(results.cells))):
+        if target:
+            try:
+                storage.write(path := lasting(os.fspath(target)), content())
+            except OSError as error:
+                raise UsageError(f"cannot write {target}: {error.strerror or error}.") from error
+            say(f"Wrote {path}")
+    return results
+
+
+def load_results(location: PathLike | None = None) -> Any:
+    """The same results as a pandas DataFrame, with a row for each cell."""
+    return report(location).frame()

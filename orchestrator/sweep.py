@@ -1,0 +1,96 @@
+"""Ray Tune runs the trials that a schedule asks for."""
+
+import contextlib
+import io
+import logging
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import Any
+
+import cloudpickle
+import ray
+from ray import tune
+from ray.tune.search import Searcher
+
+from actors.contracts.trial import TrialSpec
+from actors.train.trial_task import Venue
+from actors.train.tune_trial import TuneTrial
+from analysis.trials import Trial
+
+# Yields the trials of a round, which may run side by side, and is sent their results.
+Schedule = Generator[list[TrialSpec], list[Trial], None]
+
+
+class _Rounds(Searcher):
+    def __init__(
+        self, schedule: Schedule, started: Callable[[TrialSpec], None], ended: Callable[[TrialSpec, str], Trial]
+    ) -> None:
+        super().__init__()
+        self._schedule, self._started, self._ended = schedule, started, ended
+        self._waiting: deque[TrialSpec] = deque()
+        self._running: dict[str, TrialSpec] = {}
+        self._results: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune saves its searcher, but a sweep is resumed from its own records
+
+    def set_search_properties(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+        while not self._waiting:
+            if self._running:
+                return None
+            try:
+                self._waiting.extend(self._schedule.send(self._results))
+            except StopIteration:
+                return Searcher.FINISHED
+            self._results = []
+        spec = self._running[trial_id] = self._waiting.popleft()
+        self._started(spec)
+        # The manifest is large and the same for many trials, so it travels once.
+        return {"name": spec.name, "spec": cloudpickle.dumps(spec.model_copy(update={"data": None}))}
+
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        unrecorded = result["unrecorded"] if result else "Ray Tune lost the trial's actor"
+        self._results.append(self._ended(self._running.pop(trial_id), unrecorded))
+
+    def save(self, checkpoint_path: str) -> None:
+        pass
+
+
+def sweep(
+    schedule: Schedule,
+    venue: Venue,
+    data: dict[str, Any],
+    at_once: int,
+    started: Callable[[TrialSpec], None],
+    ended: Callable[[TrialSpec, str], Trial],
+) -> None:
+    """`ended` is told why a trial has no record, if it has none."""
+    # A trial only waits for others, so it takes no CPU: on a small machine the ranks would wait for that forever.
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    bundle = tune.PlacementGroupFactory([{"CPU": 0, "memory": 1 << 20}], bundle_label_selector=[here])
+    trainable = tune.with_resources(tune.with_parameters(TuneTrial, venue=venue, data=data), bundle)
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    with (
+        tempfile.TemporaryDirectory(prefix="feedbench-", ignore_cleanup_errors=True) as scratch,
+        contextlib.redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        tune.Tuner(
+            trainable,
+            tune_config=tune.TuneConfig(
+                search_alg=_Rounds(schedule, started, ended),
+                num_samples=-1,
+                max_concurrent_trials=at_once,
+                reuse_actors=True,
+                trial_name_creator=lambda trial: trial.config["name"],
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                storage_path=scratch, verbose=0, checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False)
+            ),
+        ).fit()
