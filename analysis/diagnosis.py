@@ -57,7 +57,10 @@ def diagnose(record: TrialRecord, times: list[Timing], cpu_seconds: float | None
     elif start_up >= stall / 2:
         bound, evidence = "start-up", f"{start_up / stall:.0%} of the waiting was for each epoch's first batch"
     elif others and max(waits) > 2.5 * median(others):
-        bound, evidence = "slow rank", f"rank {slowest} waited {max(waits):.2f} s for data, the others {median(others):.2f} s"
+        bound, evidence = (
+            "slow rank",
+            f"rank {slowest} waited {max(waits):.2f} s for data, the others {median(others):.2f} s",
+        )
     else:
         bound = max(shares, key=shares.__getitem__)
         evidence = (
@@ -74,10 +77,21 @@ def diagnose(record: TrialRecord, times: list[Timing], cpu_seconds: float | None
         bound != "step" and speedup and f"With no stall, training would be {speedup:.1f}x as fast",
         cores and f"Each GPU needs about {cores:.1f} cores at the step's own pace",
     ]
-    what = {"step": "the step", "slow rank": "one slow rank", "transform": "decoding and transforming"}.get(bound, bound)
+    what = {"step": "the step", "slow rank": "one slow rank", "transform": "decoding and transforming"}.get(
+        bound, bound
+    )
     message = ". ".join([f"Bound by {what}: {evidence}", *(str(fact) for fact in facts if fact), _ADVICE[bound]])
     return Diagnosis(
-        bound, message, speedup, cores, step_alone, alone, cold, shares["reading"], shares["transform"], shares["hand-over"]
+        bound,
+        message,
+        speedup,
+        cores,
+        step_alone,
+        alone,
+        cold,
+        shares["reading"],
+        shares["transform"],
+        shares["hand-over"],
     )
 
 

@@ -63,7 +63,10 @@ def epoch_files(result: CellResult) -> tuple[str, Iterator[dict[str, Any]]]:
             "model": trial.model,
             "total_samples": epoch["delivered"],
             "batches": sum(epoch["batches"]),
-            **{key: epoch[key] for key in ("samples_per_sec", "unique_samples_per_sec", "elapsed_sec", "data_stall_pct")},
+            **{
+                key: epoch[key]
+                for key in ("samples_per_sec", "unique_samples_per_sec", "elapsed_sec", "data_stall_pct")
+            },
             **{key: epoch[key] for key in vars(Resources())},
             "verdict": result.verdict,
             "hostname": trial.hostname,

@@ -52,7 +52,9 @@ def rank(results: list[CellResult]) -> list[Contest]:
         return first.mean - second.mean <= max(margin(first, second, comparisons), LEAST_GAP)
 
     def choose(candidates: list[CellResult]) -> CellResult | None:
-        return cheapest([c for c in candidates if c is candidates[0] or is_tied(candidates[0], c)]) if candidates else None
+        return (
+            cheapest([c for c in candidates if c is candidates[0] or is_tied(candidates[0], c)]) if candidates else None
+        )
 
     contests = []
     for group in groups.values():
@@ -61,7 +63,9 @@ def rank(results: list[CellResult]) -> list[Contest]:
         leader = sound[0] if sound else None
         for index, result in enumerate(sound):  # each shares the place of the fastest that it cannot be told from
             result.place = next((f.place for f in sound[:index] if is_tied(f, result) and _leads(f, sound)), index + 1)
-            result.tied = is_tied(sound[0], result) if result is not leader else any(is_tied(result, o) for o in sound[1:])
+            result.tied = (
+                is_tied(sound[0], result) if result is not leader else any(is_tied(result, o) for o in sound[1:])
+            )
         winner = choose(sound)
         if winner:
             winner.recommended = True

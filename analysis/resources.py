@@ -41,7 +41,11 @@ def resources(record: TrialRecord, epoch: int) -> Resources:
     for rank in record.ranks:
         if (usage := rank.epochs[epoch].usage) and record.nodes:
             series = record.nodes[rank.node].readings
-            readings += usage.before, usage.after, *(r for r in series if usage.before.time <= r.time <= usage.after.time)
+            readings += (
+                usage.before,
+                usage.after,
+                *(r for r in series if usage.before.time <= r.time <= usage.after.time),
+            )
             loads.append(cpu_pct(usage.before, usage.after))
     gpus = [gpu for reading in readings for gpu in reading.gpus if gpu.uuid in used]
     return Resources(
@@ -60,10 +64,12 @@ def over_time(record: TrialRecord, points: int = 60) -> dict[str, list[float | N
     readings = record.nodes[0].readings if record.nodes else []
     readings = readings[:: max(1, len(readings) // points)]
     used = {rank.gpu_uuid for rank in record.ranks}
-    series: dict[str, list[float | None]] = {"seconds": [], "gpu_util_pct": [], "cpu_util_pct": [], "ram_used_gb": []}
+    names = "seconds", "gpu_util_pct", "gpu_mem_gb", "cpu_util_pct", "ram_used_gb"
+    series: dict[str, list[float | None]] = {name: [] for name in names}
     for before, after in pairwise(readings):
-        gpu = over(fmean, (gpu.util_pct for gpu in after.gpus if gpu.uuid in used))
-        values = after.time - readings[0].time, gpu, cpu_pct(before, after), after.ram_bytes / GB
+        gpus = [gpu for gpu in after.gpus if gpu.uuid in used]
+        on_gpus = over(fmean, (gpu.util_pct for gpu in gpus)), over(max, (gpu.memory_bytes for gpu in gpus), GB)
+        values = after.time - readings[0].time, *on_gpus, cpu_pct(before, after), after.ram_bytes / GB
         for column, value in zip(series.values(), values, strict=True):
             column.append(value and round(value, 2))
     return series

@@ -1,30 +1,30 @@
 """A run's results: what `run`, `audit` and `report` return and print."""
 
-from dataclasses import dataclass
+from collections import defaultdict
 from typing import Any
 
 from actors.contracts.record import RunRecord
+from analysis.advice import Advice, recommendation, subject_of
 from analysis.cells import CellResult, cell_results
-from analysis.diagnosis import FED_STALL_PCT
 from analysis.export import frame
 from analysis.ranking import Contest, rank
+from analysis.scripts import script
+from analysis.search import choose
 from analysis.text import count
 from analysis.trials import Trial
-
-
-@dataclass(frozen=True)
-class Advice:
-    subject: str
-    loader: str | None
-    cell: str | None
-    text: str
 
 
 class Results:
     def __init__(self, folder: str, run: RunRecord, trials: list[Trial]) -> None:
         self.folder, self.run = folder, run
+        self._values: dict[tuple[str, str], set[str]] = defaultdict(set)  # that each loader's options take
+        for cell in run.cells:
+            for key, value in cell.options.items():
+                self._values[cell.loader, key].add(repr(value))
         self.results = cell_results(trials, run.cells, run.repeats)
         self.contests = rank(self.results)
+        if run.command == "tune":
+            self.contests = self._finals()
         self.advice = [self._advice(contest) for contest in self.contests]
 
     @property
@@ -60,34 +60,41 @@ class Results:
     def label(self, result: CellResult) -> str:
         """The loader, with those of its options that tell it from the run's other cells."""
         cell = result.cell
-        others = [other.options for other in self.run.cells if other.loader == cell.loader]
-        varied = [f"{key}={value}" for key, value in cell.options.items() if any(o.get(key) != value for o in others)]
+        varied = [f"{key}={value}" for key, value in cell.options.items() if len(self._values[cell.loader, key]) > 1]
         return " ".join([cell.loader + " (ours)" * result.is_ours, *varied])
 
-    def _named(self, result: CellResult) -> str:
-        return f"{self.label(result)} with {count(result.cell.num_workers, 'worker')}"
-
     def _advice(self, contest: Contest) -> Advice:
-        cell, winner = contest.cells[0].cell, contest.winner
-        subject = f"{'own data' if cell.dataset == 'own' else cell.dataset}, batch {cell.batch_size}, {count(cell.ranks, 'rank')}"
-        if len({result.typical.hardware for result in self.results if not result.error}) > 1:
-            subject += f", on {contest.cells[0].typical.hardware}"
+        winner, job, tuned = contest.winner, self.run.job, self.run.command == "tune"
+        subject = subject_of(contest, with_hardware=len({c.cells[0].typical.hardware for c in self.contests}) > 1)
+        text = recommendation(contest, self.label, tuned)
         if not winner:
-            return Advice(subject, None, None, "No loader can be recommended: see the audit's findings.")
-        text = f"Use {self._named(winner)}: {winner.rate:,.0f} samples/s"
-        if (busy := winner.figures["accelerator_util_pct"]) is not None:
-            enough = "meets" if busy >= 100 - FED_STALL_PCT else "is below"
-            text += f", with the device busy {busy:.0f}% of the time, which {enough} MLPerf Storage's 90%"
-        rivals = [result for result in contest.cells if result.place and result is not winner]
-        tied = [result for result in rivals if result.place == winner.place]
-        if tied:
-            names = ", ".join(map(self._named, tied[:3])) + f" and {len(tied) - 3} more" * (len(tied) > 3)
-            text += f". The repeats cannot tell it from {names}, and it is the cheapest of them in CPU and memory"
-        elif rivals:
-            text += f". That is {winner.rate / rivals[0].rate:.2f}x the next, {self._named(rivals[0])}"
-            text += ", from a single repeat, which cannot show how sure that is" * (len(winner.rates) < 2)
-        if contest.best_other:
-            text += f". The best other loader is {self._named(contest.best_other)}: {contest.best_other.rate:,.0f} samples/s"
-        if winner.verdict == "unchecked":
-            text += ". Its batches have no ids, so its delivery is unchecked"
-        return Advice(subject, winner.cell.loader, winner.cell.name, f"{text}.")
+            return Advice(subject, None, None, text)
+        data = self.run.datasets.get(winner.cell.dataset)
+        source = script(winner.cell, data, job["shuffle"], job["drop_last"], job["seed"]) if tuned and data else None
+        return Advice(
+            subject,
+            winner.cell.loader,
+            winner.cell.name,
+            text,
+            winner.diagnosis.message if winner.diagnosis else None,
+            source,
+        )
+
+    def _finals(self) -> list[Contest]:
+        """A tuner searches over batch sizes too, so it has one contest for each data set and number of ranks."""
+        spaces: dict[tuple[str, int], list[CellResult]] = {}
+        for result in sorted(self.results, key=lambda result: -result.rate):
+            result.recommended = False
+            spaces.setdefault((result.cell.dataset, result.cell.ranks), []).append(result)
+        floor = self.run.job["min_shuffle_score"] * self.run.job["shuffle"]
+        contests = []
+        for results in spaces.values():
+            finalists = [result for result in results if result.rates and "screened" not in result.marks]
+            winner = choose(finalists, floor)
+            if winner:
+                winner.recommended = True
+            others = [result for result in finalists if not result.is_ours]
+            contests.append(
+                Contest(finalists or results, winner, choose(others, floor) if winner and winner.is_ours else None)
+            )
+        return contests

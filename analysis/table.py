@@ -10,10 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from analysis.cells import CellResult
+from analysis.compare import Comparison
 from analysis.results import Results
 from analysis.text import listed, printable
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "red", "failed": "red", "unchecked": "dim"}
+WORDS = ("#", "loader", "data", "bound by", "audit", "")  # the other columns hold numbers
 MARKS = {
     "short": "short: the window could not outlast the prefetch queues, so it is not ranked",
     "noisy": "noisy: the repeats vary by more than 10%",
@@ -38,41 +40,45 @@ def place(result: CellResult) -> str:
     return f"{result.place or '-'}{'*' * result.recommended}"
 
 
-def _columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
+def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
     def figure(name: str, *how: Any) -> Callable[[CellResult], str]:
         return lambda result: number(result.figures[name], *how)
 
     def total(name: str) -> Callable[[CellResult], str]:
-        return lambda r: "-" if r.error else number(max((e[name] for e in r.typical.epochs if e[name] is not None), default=None))
+        return lambda r: (
+            "-" if r.error else number(max((e[name] for e in r.typical.epochs if e[name] is not None), default=None))
+        )
 
-    columns: dict[str, Callable[[CellResult], str]] = {
+    shown: dict[str, Callable[[CellResult], str]] = {
         "loader": results.label,
         "data": lambda result: result.cell.dataset,
         "batch": lambda result: str(result.cell.batch_size),
         "workers": lambda result: str(result.cell.num_workers),
     }
     if any(result.cell.ranks > 1 for result in results.results):
-        columns["ranks"] = lambda result: str(result.cell.ranks)
+        shown["ranks"] = lambda result: str(result.cell.ranks)
     if results.run.command == "audit":
-        columns |= {name: total(name) for name in ("delivered", "duplicates", "missing")}
+        shown |= {name: total(name) for name in ("delivered", "duplicates", "missing")}
     else:
-        columns = {"#": place, **columns, "samples/s": figure("samples_per_sec"), "95%": spread}
-        if any(r.figures["unique_samples_per_sec"] not in (None, r.figures["samples_per_sec"]) for r in results.results):
-            columns["unique/s"] = figure("unique_samples_per_sec")
+        shown = {"#": place, **shown, "samples/s": figure("samples_per_sec"), "95%": spread}
+        if any(
+            r.figures["unique_samples_per_sec"] not in (None, r.figures["samples_per_sec"]) for r in results.results
+        ):
+            shown["unique/s"] = figure("unique_samples_per_sec")
         if results.run.job["step"] != "none":
-            columns["stall %"] = figure("data_stall_pct", ".1f")
-        columns |= {
+            shown["stall %"] = figure("data_stall_pct", ".1f")
+        shown |= {
             "GPU %": figure("gpu_util_pct"),
             "scaling": lambda result: number(result.scaling_efficiency, ".0%"),
             "CPU µs": figure("cpu_seconds_per_sample", ",.0f", 1e6),
             "bound by": lambda result: result.diagnosis.bound_by if result.diagnosis else "-",
         }
-    columns |= {
+    shown |= {
         "shuffle": lambda result: number(result.shuffle_score, ".2f"),
         "audit": lambda result: "failed" if result.error else result.verdict,
         "": lambda result: " ".join(mark for mark in result.marks if mark in MARKS) or "-",
     }
-    return {name: show for name, show in columns.items() if any(show(result) != "-" for result in results.results)}
+    return {name: show for name, show in shown.items() if any(show(result) != "-" for result in results.results)}
 
 
 def in_reading_order(results: Results) -> list[CellResult]:
@@ -86,46 +92,81 @@ def in_reading_order(results: Results) -> list[CellResult]:
     return sorted(results.results, key=order)
 
 
-def table(results: Results) -> Table:
-    columns = _columns(results)
+def _blank_table(headings: dict[str, Any]) -> Table:
     drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for name in columns:
-        is_words = name in ("#", "loader", "data", "bound by", "audit", "")
-        drawn.add_column(name, justify="left" if is_words else "right", overflow="fold")
+    for heading, justify in headings.items():
+        drawn.add_column(heading, justify=justify, overflow="fold")
+    return drawn
+
+
+def table(results: Results) -> Table:
+    shown = columns(results)
+    drawn = _blank_table({name: "left" if name in WORDS else "right" for name in shown})
     group = None
     for result in in_reading_order(results):
         here = result.cell.dataset, result.cell.ranks, result.cell.batch_size
         if group and group != here and len(results.contests) < len(results.results):
             drawn.add_section()
         group = here
-        cells = {name: show(result) for name, show in columns.items()}
-        row = [_text(text if name or text != "-" else "", _STYLES[text] if name == "audit" else "") for name, text in cells.items()]
+        cells = {name: show(result) for name, show in shown.items()}
+        row = [
+            _text(text if name or text != "-" else "", _STYLES[text] if name == "audit" else "")
+            for name, text in cells.items()
+        ]
         drawn.add_row(*row, style="bold" if result.recommended else None)
     return drawn
 
 
-def remarks(results: Results) -> Iterator[RenderableType]:
-    """What follows the table: findings and errors, notes, and last the answer."""
+def problems(results: Results) -> dict[tuple[str, str, str], list[str]]:
+    """The names of the cells with each severity, kind and message, the worst first."""
     said: dict[tuple[str, str, str], list[str]] = {}
     for result in in_reading_order(results):
-        entries = [(finding.severity, finding.kind, finding.message) for finding in result.findings]
+        entries: list[tuple[str, str, str]] = [(f.severity, f.kind, f.message) for f in result.findings]
         for entry in [("failed", "error", result.error)] if result.error else entries:
             said.setdefault(entry, []).append(result.cell.name)
-    for (severity, kind, message), names in said.items():
-        yield Text.assemble("\n", (severity, _STYLES[severity]), f"  {kind}  ", _text(listed(names, 3), "dim"))
-        yield Padding(_text(message), (0, 0, 0, 6), expand=False)
+    return dict(sorted(said.items(), key=lambda item: ["failed", "fail", "warn"].index(item[0][0])))
 
+
+def small_print(results: Results) -> list[str]:
     lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in results.results)]
-    if results.run.command == "audit":
-        skipped: dict[str, dict[str, None]] = {}
-        for result in results.results:
-            for kind, reason in result.typical.audit.skipped.items():
-                skipped.setdefault(reason, {})[kind] = None
-        lines += [f"not checked: {', '.join(kinds)} ({reason})" for reason, kinds in skipped.items()]
-    if lines := lines + [f"note: {note}" for note in results.notes]:
+    skipped: dict[str, dict[str, None]] = {}
+    for result in results.results * (results.run.command == "audit"):
+        for kind, reason in result.typical.audit.skipped.items():
+            skipped.setdefault(reason, {})[kind] = None
+    lines += [f"not checked: {', '.join(kinds)} ({reason})" for reason, kinds in skipped.items()]
+    return lines + [f"note: {note}" for note in results.notes]
+
+
+def _indented(text: str, by: int) -> Padding:
+    return Padding(_text(text), (0, 0, 0, by), expand=False)
+
+
+def remarks(results: Results) -> Iterator[RenderableType]:
+    """What follows the table: findings and errors, notes, and last the answer."""
+    for (severity, kind, message), names in problems(results).items():
+        yield Text.assemble("\n", (severity, _STYLES[severity]), f"  {kind}  ", _text(listed(names, 3), "dim"))
+        yield _indented(message, 6)
+    if lines := small_print(results):
         yield _text("\n" + "\n".join(lines), "dim")
-    for contest, advice in zip(results.contests, results.advice, strict=True):
+    for advice in results.advice:
         yield _text(f"\n{advice.subject}", "bold")
-        yield Padding(_text(advice.text), (0, 0, 0, 2), expand=False)
-        if contest.winner and contest.winner.diagnosis:
-            yield Padding(_text(contest.winner.diagnosis.message), (0, 0, 0, 2), expand=False)
+        yield from (_indented(text, 2) for text in (advice.text, advice.diagnosis) if text)
+        if advice.script:
+            yield Text(f"\n```python\n{printable(advice.script)}```", no_wrap=True)
+
+
+def comparison(changes: Comparison) -> Iterator[RenderableType]:
+    drawn = _blank_table({"cell": "left", "old/s": "right", "new/s": "right", "speed": "left", "": "left"})
+    for change in changes.cells:
+        rates = number(change.old_samples_per_sec), number(change.new_samples_per_sec)
+        row = change.name, *rates, change.outcome, change.detail[:100]
+        drawn.add_row(*map(_text, row), style="red" if change.is_regression else None)
+    yield drawn
+    for change in changes.cells:
+        for finding in change.new_findings:
+            yield _text(f"\nnew {finding['severity']}  {finding['kind']}  {change.name}", "red")
+            yield _indented(finding["message"], 6)
+    versions = [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in changes.versions.items()]
+    yield _text("\n".join(["", f"Versions that changed: {', '.join(versions) or 'none'}", *changes.notes]))
+    unsure = "Inconclusive: no regression was found, but some cells cannot tell."
+    yield _text({"regression": "Regression.", "pass": "No regression."}.get(changes.verdict, unsure), "bold")

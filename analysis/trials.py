@@ -24,6 +24,7 @@ class Trial:
     model: str | None
     error: str | None
     unfinished: bool
+    log: str = ""  # kept only where it failed
     hardware: str | None = None
     hostname: str | None = None
     gpu_name: str | None = None
@@ -31,6 +32,7 @@ class Trial:
     figures: dict[str, float | None] = field(default_factory=dict)
     epochs: list[dict[str, Any]] = field(default_factory=list)
     short_window: bool = False
+    cut: bool = False  # by a tuner, for being slow
     diagnosis: Diagnosis | None = None
     step_ms: list[float] = field(default_factory=list)
     over_time: dict[str, list[float | None]] = field(default_factory=dict)
@@ -53,6 +55,7 @@ def summarise(record: TrialRecord) -> Trial:
         record.model,
         record.error,
         record.unfinished,
+        record.log * bool(record.error),
     )
     if record.nodes:
         first = record.nodes[0].hardware
@@ -93,7 +96,9 @@ def _add_figures(trial: Trial, record: TrialRecord) -> None:
     unique = [counts.unique for counts in trial.audit.epochs]
     usages = [[rank.usage for rank in epoch if rank.usage] for epoch in epochs]
     for number, row in enumerate(trial.epochs):
-        row |= _speed(times[number : number + 1], unique[number : number + 1]) | asdict(resources.resources(record, number))
+        row |= _speed(times[number : number + 1], unique[number : number + 1]) | asdict(
+            resources.resources(record, number)
+        )
         row["fetched_bytes"] = over(sum, (usage.fetched_bytes for usage in usages[number]))
 
     cpu_seconds = over(sum, (usage.cpu_seconds for epoch in usages for usage in epoch)) or None  # 0 is below one tick
@@ -114,6 +119,7 @@ def _add_figures(trial: Trial, record: TrialRecord) -> None:
     every = [rank for epoch in epochs for rank in epoch]
     queued = max(record.cell.num_workers, 1) * _prefetch(record.cell)
     trial.short_window = any(rank.stopped != "drained" and len(rank.sizes) <= 2 * queued for rank in every)
+    trial.cut = any(rank.stopped == "deadline" for rank in every)
     trial.diagnosis = diagnose(record, times, cpu_seconds)
     trial.step_ms = step_quantiles(every)
     trial.over_time = resources.over_time(record)

@@ -6,7 +6,9 @@ from typing import Any
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.contracts.manifest import Prepared
+from analysis import compare as comparing
 from analysis import export, page
+from analysis.compare import Comparison
 from analysis.results import Results
 from orchestrator import prepare as preparing
 from orchestrator import run_folder
@@ -26,7 +28,7 @@ def prepare(**settings: Any) -> Prepared:
 
 
 def _job(file: PathLike | None, settings: dict[str, Any]) -> Job:
-    job = Job.load(file and os.fspath(file), settings)
+    job = Job.load(os.fspath(file) if file else None, settings)
     if job.dry_run:
         raise UsageError("dry_run only prints, so it is for the command line: feedbench run --dry-run.")
     return job
@@ -46,14 +48,26 @@ def audit(job: PathLike | None = None, /, **settings: Any) -> Results:
     return _grid("audit", job, settings)
 
 
-def find_results(location: PathLike, measured_only: bool = False) -> Results:
+def tune(job: PathLike | None = None, /, **settings: Any) -> Results:
+    """Search the grid instead of running all of it. Each of the results' `advice` has a `script`."""
+    return _grid("tune", job, settings)
+
+
+def compare(old: PathLike, new: PathLike) -> Comparison:
+    """The latest runs of two output folders, or two runs' folders. See the result's `regressed` and `cells`."""
+    return comparing.compare(_find_results(old), _find_results(new))
+
+
+def _find_results(location: PathLike) -> Results:
     folder = storage.absolute(location)
-    return run_folder.load_results(run_folder.latest(folder if storage.exists(folder) else lasting(os.fspath(location)), measured_only))
+    return run_folder.load_results(
+        run_folder.latest(folder if storage.exists(folder) else lasting(os.fspath(location)))
+    )
 
 
 def report(location: PathLike | None = None, html: PathLike | None = None, csv: PathLike | None = None) -> Results:
     """The results of a run's folder, or of the latest run in an output folder, optionally written to files."""
-    results = find_results(location or DEFAULT_OUTPUT_DIR)
+    results = _find_results(location or DEFAULT_OUTPUT_DIR)
     for target, content in ((html, lambda: page.render(results)), (csv, lambda: export.as_csv(results.cells))):
         if target:
             try:

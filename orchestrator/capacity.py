@@ -31,7 +31,7 @@ class Capacity:
     kind: tuple[int, int, str] | None = None  # of the nodes to use, where some are up
 
     def nodes_for(self, ranks: int) -> int:
-        """The fewest nodes that take the ranks in equal numbers, as the libraries need. CPUs can be shared, GPUs not."""
+        """The fewest nodes that take the ranks in equal numbers, as libraries need. Only CPUs can be shared."""
         even = [n for n in range(1, min(ranks, self.most_nodes) + 1) if ranks % n == 0]
         fitting = [n for n in even if ranks // n <= (self.gpus or self.cpus)]
         if fitting or not self.gpus:
@@ -50,7 +50,8 @@ class Capacity:
         if here > most_ranks or workers > most_workers:
             remedy = f"--ranks to {most_ranks}" if here > most_ranks else f"--num-workers to {most_workers}"
             raise UsageError(
-                f"ranks={ranks} with num_workers={workers} needs {here * (workers + 1):,} processes on a node, which has "
+                f"ranks={ranks} with num_workers={workers} needs {here * (workers + 1):,} processes on a node, which "
+                "has "
                 f"{count(cpus, 'CPU')} and {size(self.memory_bytes)}. Lower {remedy}, or add nodes. "
                 "To check delivery alone at that shape, use feedbench audit."
             )
@@ -59,7 +60,8 @@ class Capacity:
         most = min(self.memory_bytes // _AUDIT_PROCESS_BYTES, _MOST_AUDIT_PROCESSES)
         if ranks * (workers + 1) > most:
             raise UsageError(
-                f"ranks={ranks} with num_workers={workers} needs {ranks * (workers + 1):,} processes, and this machine's "
+                f"ranks={ranks} with num_workers={workers} needs {ranks * (workers + 1):,} processes, and this "
+                "machine's "
                 f"{size(self.memory_bytes)} hold about {most:,}. Lower --ranks or --num-workers."
             )
 

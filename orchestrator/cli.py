@@ -19,7 +19,13 @@ def _flag(group: Any, name: str, help: str) -> None:
 def _prepare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--modality", choices=MODALITIES, help="default text")
-    add("--input", nargs="+", action="extend", metavar="PATH", help="files, folders, globs, URLs or a hub data set (./data)")
+    add(
+        "--input",
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="files, folders, globs, URLs or a hub data set (./data)",
+    )
     add("--formats", nargs="+", action="extend", choices=FORMATS, metavar="F", help=f"of {', '.join(FORMATS)} (all)")
     add("--output-dir", metavar="DIR", help="a folder or an s3:// URI (data-output)")
     add("--shards", type=int, metavar="N", help="how many equal shards (64 or more)")
@@ -83,7 +89,7 @@ def _grid(parser: argparse.ArgumentParser, command: str) -> None:
 
     _flag(parser, "--dry-run", "show the grid and what it needs, and run nothing")
     if command == "tune":
-        parser.add_argument("--min-shuffle-score", type=float, metavar="X", help="the floor on shuffle quality (0.25)")
+        parser.add_argument("--min-shuffle-score", type=float, metavar="X", help="the floor on shuffle quality (0.1)")
     else:
         _flag(parser, "--resume", "finish the latest run of this job")
     if is_audit:

@@ -1,5 +1,6 @@
 """Joining a Ray cluster, or starting a private one."""
 
+import json
 import logging
 import os
 import sys
@@ -56,6 +57,7 @@ def connect() -> Iterator[None]:
 
         if not ray.is_initialized():
             quiet = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+            stack.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False))  # the raylet's too
             if embedded:
                 _start_embedded(stack, quiet)
             else:
@@ -110,6 +112,15 @@ def _stop_embedded(earlier: set[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+
+
+def for_ranks() -> dict[str, str]:
+    """The environment in which a rank's ray.init() joins this cluster, with this job's code and variables."""
+    import ray
+
+    context = ray.get_runtime_context()
+    inherited = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": dict(context.runtime_env)})}
+    return {"RAY_ADDRESS": context.gcs_address} | (inherited if context.runtime_env else {})
 
 
 def on_node(node_id: str) -> dict[str, Any]:

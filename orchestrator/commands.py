@@ -18,6 +18,7 @@ from analysis.results import Results
 from analysis.text import printable
 from orchestrator import api
 from orchestrator.console import console, say
+from orchestrator.dry_run import dry_run
 from orchestrator.job import Job
 from orchestrator.run import Interrupted
 from orchestrator.run_folder import REPORT_FILE
@@ -45,7 +46,9 @@ def dispatch(arguments: dict[str, Any]) -> int:
         return 1
     except KeyboardInterrupt as interrupt:
         kept = interrupt.results if isinstance(interrupt, Interrupted) else None
-        say("Stopped. " + ("The finished trials are kept; add --resume to go on." if kept else "Run it again to go on."))
+        say(
+            "Stopped. " + ("The finished trials are kept; add --resume to go on." if kept else "Run it again to go on.")
+        )
         answer = _of_results(kept) if kept else Answer(document={"cells": []})
         answer.status = _INTERRUPTED
     _show(answer.shown, console if as_json else Console(markup=False, highlight=False, emoji=False))
@@ -76,8 +79,6 @@ def _prepare(command: str, arguments: dict[str, Any]) -> Answer:
 def _grid(command: Any, arguments: dict[str, Any]) -> Answer:
     job = Job.load(arguments.pop("job"), arguments)
     if job.dry_run:
-        from orchestrator.dry_run import dry_run
-
         return Answer(*dry_run(job, command))
     results = api.execute(job, command)
     answer = _of_results(results)
@@ -92,9 +93,16 @@ def _report(command: str, arguments: dict[str, Any]) -> Answer:
     return _of_results(api.report(arguments.pop("dir"), **arguments))
 
 
+def _compare(command: str, arguments: dict[str, Any]) -> Answer:
+    changes = api.compare(**arguments)
+    return Answer(table.comparison(changes), changes.as_json(), int(changes.regressed))
+
+
 _COMMANDS: dict[str, Callable[[Any, dict[str, Any]], Answer]] = {
     "prepare": _prepare,
     "run": _grid,
     "audit": _grid,
     "report": _report,
+    "tune": _grid,
+    "compare": _compare,
 }

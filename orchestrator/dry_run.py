@@ -27,14 +27,17 @@ def dry_run(job: Job, command: Command) -> tuple[list[RenderableType], dict[str,
             for cell in plan.cells
         ]
     keys = ("name", "loader", "dataset", "batch_size", "num_workers", "ranks", "nodes", "cpus", "gpus")
-    grid = Table("cell", "loader", "data", "batch", "workers", *keys[5:7], "CPUs", "GPUs", box=box.SIMPLE_HEAD, show_edge=False)
+    grid = Table(
+        "cell", "loader", "data", "batch", "workers", *keys[5:7], "CPUs", "GPUs", box=box.SIMPLE_HEAD, show_edge=False
+    )
     for cell in cells:
         grid.add_row(*(Text(printable(str(cell[key]))) for key in keys))
 
     trials = len(cells) * plan.repeats
     size = f"{count(len(cells), 'cell')} x {count(plan.repeats, 'repeat')} = {count(trials, 'trial')}"
     lines = [
-        f"\n{f'A search of {len(cells):,} settings, with trials' if command == 'tune' else size} of {count(plan.epochs, 'epoch')}"
+        f"\n{f'A search of {len(cells):,} settings, with trials' if command == 'tune' else size} of "
+        f"{count(plan.epochs, 'epoch')}"
         f"{f' of at most {job.max_batches:,} batches' if job.max_batches else ''}, step {plan.step}.",
         f"Available: {'up to ' * capacity.autoscales}{count(capacity.most_nodes, 'node')} with "
         f"{count(capacity.cpus, 'CPU')} and {count(capacity.gpus, 'GPU')} each.",

@@ -78,7 +78,7 @@ class Job(Settings):
     dry_run: bool = False
     check_resume: bool = False
     strict: bool = False
-    min_shuffle_score: Annotated[float, Field(ge=0, le=1)] = 0.25
+    min_shuffle_score: Annotated[float, Field(ge=0, le=1)] = 0.1
 
     @model_validator(mode="before")
     @classmethod

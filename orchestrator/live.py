@@ -24,7 +24,7 @@ Report = tuple[float, list[Beat]]
 
 
 class Live:
-    """The gauges are sent from the driver, so that `localhost` is the driver's, and from a thread that no trial awaits."""
+    """The driver sends the gauges, so that `localhost` is its own, from a thread that no trial waits for."""
 
     def __init__(self, pool: Pool, job: Job, run: str, total: int | None) -> None:
         self._pool = pool
@@ -82,7 +82,9 @@ class Live:
                 labels |= {"batch_size": str(spec.cell.batch_size), "node": address}
                 if addresses.count(address) > 1:
                     labels["node"] += f"-{node[:6]}"
-                values = _progress(before, report, range(index * (each := spec.cell.ranks // len(held)), (index + 1) * each))
+                values = _progress(
+                    before, report, range(index * (each := spec.cell.ranks // len(held)), (index + 1) * each)
+                )
                 rate += values.get("samples_per_sec", 0)
                 points += [Point(gauge, labels, value) for gauge, value in values.items()]
                 points += _of_node(readings[node], labels) if node in readings else ()
@@ -96,7 +98,9 @@ def _progress(before: Report | None, now: Report | None, ranks: range) -> dict[s
     if not before or not now or now[0] <= before[0] or now[1][0].stage != before[1][0].stage:
         return {}
     earlier = {beat.rank: beat.counters for beat in before[1]}
-    gains = [[b - a for a, b in zip(earlier[beat.rank], beat.counters, strict=True)] for beat in now[1] if beat.rank in ranks]
+    gains = [
+        [b - a for a, b in zip(earlier[beat.rank], beat.counters, strict=True)] for beat in now[1] if beat.rank in ranks
+    ]
     seconds = now[0] - before[0]
     return {
         "samples_per_sec": sum(gain[SAMPLES] for gain in gains) / seconds,

@@ -11,7 +11,7 @@ from actors.train.messages import Seat
 
 
 class LocalCrew:
-    node_ids = ()
+    node_ids: tuple[str, ...] = ()
 
     def __init__(self, launcher: Launcher) -> None:
         self.send, self.receive = launcher.send, launcher.receive

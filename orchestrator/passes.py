@@ -121,7 +121,9 @@ class Passes:
             short = f"only {count(units, 'token')}, fewer than --seq-len {per_sample}" if units else "no usable sample"
             raise UsageError(f"the input holds {short}.")
         if self._seq_len and samples != self._job.limit and units % per_sample:
-            note(f"The last {count(units % per_sample, 'token')} do not fill a sample of {per_sample}, and are left out.")
+            note(
+                f"The last {count(units % per_sample, 'token')} do not fill a sample of {per_sample}, and are left out."
+            )
         total_bytes = sum(spooled.bytes for spooled in self._spools) * samples * per_sample // units
         sizes = shard_sizes(samples, total_bytes, self._job.shards, self._job.shard_size)
         classes = sorted(self._labels) if any(spooled.named_labels for spooled in self._spools) else None
@@ -138,9 +140,9 @@ class Passes:
         for name in formats:
             if index := WRITERS[name].index([shard[name] for shard in written]):
                 storage.write(f"{new}/{name}/index.json", json.dumps(index))
-        for name in storage.children(new):
-            if name.startswith("."):  # a killed writer's scratch folder
-                storage.remove(f"{new}/{name}")
+        for entry in storage.children(new):
+            if entry.startswith("."):  # a killed writer's scratch folder
+                storage.remove(f"{new}/{entry}")
         if self._skipped:
             storage.write(f"{new}/{SKIPPED_FILE}", "".join(json.dumps(entry) + "\n" for entry in self._skipped))
         return {

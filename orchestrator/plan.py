@@ -39,7 +39,7 @@ class Plan:
         self.loaders = self._loaders()
         self.transform = job.transform and references.resolve(job.transform, "--transform")
         self.datasets = None if job.samples else datasets.find(job)
-        self.data: dict[str, Prepared | None] = dict.fromkeys(job.dataset or [OWN_DATA])
+        self.data: dict[str, Prepared | None] = dict.fromkeys([*(job.dataset or ())] or [OWN_DATA])
         if self.datasets:
             self.data = {name: data for name, data in self.datasets.chosen.items()}  # noqa: C416 - widens the key
         self.step = self._step()
@@ -63,7 +63,9 @@ class Plan:
                 raise UsageError(f"two loaders are both called {label}. Give the functions different names.")
             if label in BUILT_IN:
                 if job.samples:
-                    raise UsageError(f"--samples is for a loader that brings its own data, and {label} reads prepared data.")
+                    raise UsageError(
+                        f"--samples is for a loader that brings its own data, and {label} reads prepared data."
+                    )
                 loaders[label] = Reference(label=label, source=BUILT_IN[label].module, name="make")
             elif ":" in label or label.endswith(".py"):
                 loaders[label] = references.resolve(loader, "--loader")
@@ -91,7 +93,9 @@ class Plan:
             return None
         if model not in workloads.MODEL_IMPORTS:
             if isinstance(model, str) and ":" not in model and not model.endswith(".py"):
-                raise UsageError(f"unknown model {model!r}. {suggest(model, list(workloads.MODEL_IMPORTS))} Your own is file.py:fn.")
+                raise UsageError(
+                    f"unknown model {model!r}. {suggest(model, list(workloads.MODEL_IMPORTS))} Your own is file.py:fn."
+                )
             return references.resolve(model, "--model")
         for name, full in workloads.FULL_MODELS.items():
             if name in self.data and model not in (workloads.TINY_MODEL, full):
@@ -120,12 +124,15 @@ class Plan:
             if self.command == "tune":
                 default = [0, *(1 << power for power in range(min(share, 32).bit_length()))]
             elif share < DEFAULT_WORKERS and not job.num_workers:
-                self.note(f"A node has {count(capacity.cpus, 'CPU')}, so each rank gets {count(share, 'worker')}, not 4.")
+                self.note(
+                    f"A node has {count(capacity.cpus, 'CPU')}, so each rank gets {count(share, 'worker')}, not 4."
+                )
             for workers in job.num_workers or default:
                 capacity.check(ranks, workers)
                 if 0 < capacity.cpus < here * max(workers, 1):
                     self.note(
-                        f"{count(here, 'rank')} with {count(workers, 'worker')} each share {count(capacity.cpus, 'CPU')}, "
+                        f"{count(here, 'rank')} with {count(workers, 'worker')} each share "
+                        f"{count(capacity.cpus, 'CPU')}, "
                         "so a larger node would be faster."
                     )
                 yield ranks, workers
@@ -136,7 +143,9 @@ class Plan:
         if self.command == "tune":
             axes = {k: (BUILT_IN[k].search if k in BUILT_IN else {}) | given for k, given in axes.items()}
         variants = {loader: options.combinations(loader, axes[loader]) for loader in self.loaders}
-        size = sum(map(len, variants.values())) * math.prod(map(len, (self.data, job.batch_size, shapes))) * self.repeats
+        size = (
+            sum(map(len, variants.values())) * math.prod(map(len, (self.data, job.batch_size, shapes))) * self.repeats
+        )
         if size > options.MAX_TRIALS:
             raise UsageError(f"the grid has {size:,} trials, past the limit of {options.MAX_TRIALS:,}. Split the job.")
         slugs = _slugs(list(self.loaders))
@@ -144,7 +153,11 @@ class Plan:
             if data and not self._can_read(loader, data):
                 continue
             for batch_size, (ranks, workers), chosen in product(job.batch_size, shapes, variants[loader]):
-                if self.command == "tune" and not workers and _idle_without_workers(loader, chosen, variants[loader][0]):
+                if (
+                    self.command == "tune"
+                    and not workers
+                    and _idle_without_workers(loader, chosen, variants[loader][0])
+                ):
                     continue
                 self._check_fit(loader, data, batch_size, ranks, workers)
                 shown = without_secrets(chosen)
@@ -165,7 +178,9 @@ class Plan:
         built_in = BUILT_IN.get(loader)
         try:
             if built_in and built_in.local_only and storage.is_remote(data.folder):
-                raise UsageError(f"the {loader} loader maps local files, and {data.folder} is remote. Copy it to a disk.")
+                raise UsageError(
+                    f"the {loader} loader maps local files, and {data.folder} is remote. Copy it to a disk."
+                )
             if built_in and not data.manifest.built_in_sample:  # the sample gains a format when that is needed
                 data.path(built_in.format)
         except UsageError as error:
@@ -182,14 +197,17 @@ class Plan:
         least = ranks * (batch_size if self.job.drop_last else 1)
         if samples < least:
             raise UsageError(
-                f"{data.folder} has {count(samples, 'sample')}, too few to give each of {count(ranks, 'rank')} a batch. "
+                f"{data.folder} has {count(samples, 'sample')}, too few to give each of {count(ranks, 'rank')} a "
+                "batch. "
                 f"Lower --ranks{' or --batch-size' * self.job.drop_last}, or prepare {least:,} or more."
             )
         readers = ranks * max(workers, 1)
         if loader in BUILT_IN and BUILT_IN[loader].splits_by_shard and shards < readers:
             self.note(
-                f"{data.manifest.modality} has {count(shards, 'shard')} for {readers} readers ({count(ranks, 'rank')} x "
-                f"{count(workers, 'worker')}). Loaders that split by shard then leave workers idle or read a shard several "
+                f"{data.manifest.modality} has {count(shards, 'shard')} for {readers} readers ({count(ranks, 'rank')} "
+                "x "
+                f"{count(workers, 'worker')}). Loaders that split by shard then leave workers idle or read a shard "
+                "several "
                 f"times. Prepare again with --shards {readers}, or a multiple of that."
             )
         if -(-samples // (ranks * batch_size)) < workers:
@@ -205,7 +223,9 @@ class Plan:
         return [name for name in FORMATS if name in {BUILT_IN[loader].format for loader in self.loaders}]
 
     def needs_ray(self) -> bool:
-        return any(BUILT_IN[k].needs_ray if k in BUILT_IN else references.imports_ray(v) for k, v in self.loaders.items())
+        return any(
+            BUILT_IN[k].needs_ray if k in BUILT_IN else references.imports_ray(v) for k, v in self.loaders.items()
+        )
 
     def preload(self, on_gpu: bool) -> list[str]:
         """What the fork servers import once, for all trials."""
@@ -227,7 +247,7 @@ class Plan:
         return [reference.source for reference in self._users_code() if os.path.isabs(reference.source)]
 
     def spec(self, cell: Cell, repeat: int, on_gpu: bool) -> TrialSpec:
-        job, data = self.job, self.data[cell.dataset]
+        job, data, built_in = self.job, self.data[cell.dataset], BUILT_IN.get(cell.loader)
         return TrialSpec(
             cell=cell,
             options=self._options[cell.name],
@@ -240,15 +260,16 @@ class Plan:
             model=self.model(cell.dataset, on_gpu),
             needs_real_batch=bool(self.transform or self._user_model or not data),
             transform=self.transform,
-            decode=not (self.is_audit and cell.loader in BUILT_IN),
+            decode=not (self.is_audit and built_in),
             epochs=self.epochs,
             max_batches=job.max_batches,
             shuffle=job.shuffle,
             drop_last=job.drop_last,
             seed=job.seed,
-            id_key="id" if cell.loader in BUILT_IN else job.id_key,
+            id_key="id" if built_in else job.id_key,
             seq_len=job.seq_len,
             cache=None if self.is_audit else job.cache,
+            count_downloads=bool(data and data.folder.startswith("s3://") and built_in and built_in.uses_botocore),
             profile=job.profile and not repeat and not self.is_audit,
             check_resume=job.check_resume and not repeat,
             diagnose=job.diagnose and not repeat and not self.is_audit,
@@ -261,7 +282,9 @@ class Plan:
     def order(self) -> list[tuple[Cell, int]]:
         """Each repeat is a round of all cells in shuffled order, so that drift falls on all alike."""
         rng = random.Random(self.job.seed)
-        rounds = [rng.sample(self.cells, len(self.cells)) if not self.is_audit else self.cells for _ in range(self.repeats)]
+        rounds = [
+            rng.sample(self.cells, len(self.cells)) if not self.is_audit else self.cells for _ in range(self.repeats)
+        ]
         return [(cell, repeat) for repeat, cells in enumerate(rounds) for cell in cells]
 
     def settings(self) -> dict[str, Any]:
@@ -269,6 +292,8 @@ class Plan:
         job = self.job.model_dump(exclude={"all", "smoke_test", "resume", "dry_run"}, exclude_none=True)
         job |= {"loader": list(dict.fromkeys(cell.loader for cell in self.cells)), "step": str(self.step)}
         job |= {"epochs": self.epochs, "repeats": self.repeats, "ranks": sorted({cell.ranks for cell in self.cells})}
+        if len(workers := {cell.num_workers for cell in self.cells}) == 1:
+            job["num_workers"] = list(workers)
         if self.datasets:
             job |= {"dataset": list(self.data), "data_dir": self.datasets.folder}
         return without_secrets(job)
@@ -276,7 +301,9 @@ class Plan:
     def digest(self) -> str:
         """Of what the job's trials do, beyond its settings: the cells, the user's code and the data."""
         data = [prepared.manifest.fingerprint for prepared in self.data.values() if prepared]
-        return hashlib.sha256(repr((self.cells, list(map(references.digest, self._users_code())), data)).encode()).hexdigest()
+        return hashlib.sha256(
+            repr((self.cells, list(map(references.digest, self._users_code())), data)).encode()
+        ).hexdigest()
 
 
 def _idle_without_workers(loader: str, chosen: dict[str, Any], first: dict[str, Any]) -> bool:
@@ -286,7 +313,10 @@ def _idle_without_workers(loader: str, chosen: dict[str, Any], first: dict[str, 
 
 def _slugs(labels: list[str]) -> dict[str, str]:
     """Each loader's part of a file name: `examples/mine.py:make` becomes `mine-make`."""
-    slugs = {label: re.sub(r"[^\w-]+", "-", os.path.basename(label).replace(".py:", ":"), flags=re.ASCII).strip("-")[:60] for label in labels}
+    slugs = {
+        label: re.sub(r"[^\w-]+", "-", os.path.basename(label).replace(".py:", ":"), flags=re.ASCII).strip("-")[:60]
+        for label in labels
+    }
     taken = [slug.lower() for slug in slugs.values()]
     return {
         label: f"{slug}-{hashlib.sha256(ascii(label).encode()).hexdigest()[:6]}"

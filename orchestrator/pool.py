@@ -68,7 +68,8 @@ class Pool:
                 told = True
             if time.monotonic() > deadline:
                 raise UsageError(
-                    f"after {patience:g} s the sweep has {len(self.samplers)} of the {count(least, 'node')} that it needs. "
+                    f"after {patience:g} s the sweep has {len(self.samplers)} of the {count(least, 'node')} that it "
+                    "needs. "
                     "Look at `ray status`, and raise --node-timeout if they are on their way."
                 )
             if not self._capacity.autoscales:  # or two sweeps could each hold a part of what the other needs
@@ -77,7 +78,7 @@ class Pool:
 
     def start(self, seats: int, preload: list[str]) -> None:
         """Start the worker groups, and from now on follow the nodes as they come and go."""
-        self._config = {"board": self.board, "seats": seats, "preload": preload}
+        self._config = {"board": self.board, "seats": seats, "preload": preload, "environment": cluster.for_ranks()}
         self._keeper = threading.Thread(target=self._keep, daemon=True)
         self._keeper.start()
 
@@ -96,10 +97,14 @@ class Pool:
     def _claim(self, strict: bool) -> int:
         """A node is ours while its sampler lives: the actor's name is taken once in the whole cluster."""
         up = nodes.alive()
-        asked = {}
+        asked: dict[Node, Any] = {}
         for node in up:
             fits = node.kind == self._kind if self._kind else node.gpus == self._capacity.gpus and node.cpus > 0
-            if fits and node.id not in {*self.samplers, *self._refused} and len(self.samplers) + len(asked) < self._wanted:
+            if (
+                fits
+                and node.id not in {*self.samplers, *self._refused}
+                and len(self.samplers) + len(asked) < self._wanted
+            ):
                 options = {"name": f"sampler-{node.id}", "namespace": "feedbench", **cluster.on_node(node.id)}
                 with suppress(ValueError, ray.exceptions.ActorAlreadyExistsError):
                     sampler = ray.remote(Sampler).options(**options).remote(node.address)
@@ -110,11 +115,21 @@ class Pool:
                 hardware, unseen = ray.get(answers, timeout=_ANSWER_SECONDS)
             except ray.exceptions.RayError as error:
                 hardware, unseen = None, None
-                problem = f"feedbench does not start there ({str(error).strip().splitlines()[-1]}). Install it on every node"
+                problem = (
+                    f"feedbench does not start there ({str(error).strip().splitlines()[-1]}). Install it on every node"
+                )
             if unseen:
-                problem = f"it cannot see {unseen}. Put the data, the results and your code on storage that all nodes share"
-            elif hardware and (first := next(iter(self.hardware.values()), None)) and describe(first) != describe(hardware):
-                problem = f"it has {describe(hardware)}, unlike the others, and results are never pooled across hardware"
+                problem = (
+                    f"it cannot see {unseen}. Put the data, the results and your code on storage that all nodes share"
+                )
+            elif (
+                hardware
+                and (first := next(iter(self.hardware.values()), None))
+                and describe(first) != describe(hardware)
+            ):
+                problem = (
+                    f"it has {describe(hardware)}, unlike the others, and results are never pooled across hardware"
+                )
             elif hardware:
                 self.samplers[node.id], self.hardware[node.id] = sampler, hardware
                 continue
@@ -135,7 +150,10 @@ class Pool:
                 ray.cancel(task)
             whole = {"num_gpus": self._capacity.gpus, "num_cpus": 0 if self._capacity.gpus else self._capacity.cpus}
             new = {"ray.io/node-id": f"!in({','.join(wish[1])})"}
-            self._demand = wish, [ray.remote(_nothing).options(label_selector=new, **whole).remote() for _ in range(short)]
+            self._demand = (
+                wish,
+                [ray.remote(_nothing).options(label_selector=new, **whole).remote() for _ in range(short)],
+            )
 
     def _fit(self, node: Node) -> None:
         """Runs for as long as the node is held."""

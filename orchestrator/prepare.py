@@ -14,7 +14,7 @@ from actors.prepare import sample
 from actors.prepare.pieces import Wanted
 from actors.prepare.sources.survey import Survey, survey
 from actors.prepare.spool import Reading
-from actors.prepare.tokenizer import DEFAULT_TOKENIZER, describe_tokenizer, save_tokenizer
+from actors.prepare.tokenizer import DEFAULT_TOKENIZER, save_tokenizer, settle_tokenizer
 from analysis.text import count, listed, size
 from orchestrator import cluster
 from orchestrator.console import note, say
@@ -73,7 +73,11 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
             threads = len(found.pieces) < passes.cores
             passes.read(Reading(wanted, job.on_bad_sample == "skip", tokenizer, tokenizer_json, threads))
             content = passes.write(formats)
-        kept = {name: n for name, n in same.manifest.files.items() if name.partition("/")[0] not in formats} if same else {}
+        kept = (
+            {name: n for name, n in same.manifest.files.items() if name.partition("/")[0] not in formats}
+            if same
+            else {}
+        )
         manifest = Manifest(
             modality=job.modality,
             fingerprint=fingerprint,
@@ -120,7 +124,7 @@ def _fetch_tokenizer(job: PrepareJob, real: bool, current: Prepared | None, fold
         save_tokenizer(name, folder)
     else:
         sample.write_tokenizer(folder)
-    return describe_tokenizer(name, folder)
+    return settle_tokenizer(name, folder)
 
 
 def _fingerprint(job: PrepareJob, found: Survey, tokenizer: TokenizerInfo | None) -> str:
@@ -130,6 +134,6 @@ def _fingerprint(job: PrepareJob, found: Survey, tokenizer: TokenizerInfo | None
         tokenizer and (tokenizer.digest, tokenizer.end_of_text),
     )
     digest = hashlib.sha256(ascii(settings).encode())
-    for file in found.files or [sample.SAMPLE_VERSION]:
+    for file in found.files or sample.SAMPLE_VERSION:
         digest.update(ascii(file).encode())
     return digest.hexdigest()

@@ -31,7 +31,9 @@ def resolve(function: str | Callable[..., Any], flag: str) -> Reference:
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{flag} {label}: name the function too, as in {label.rstrip(':')}:make.")
     is_file = source.endswith(".py") or "/" in source
-    reference = Reference(label=label, source=os.path.abspath(os.path.expanduser(source)) if is_file else source, name=name)
+    reference = Reference(
+        label=label, source=os.path.abspath(os.path.expanduser(source)) if is_file else source, name=name
+    )
     file = file_of(reference)
     if not file:
         raise UsageError(f"{flag} {label}: there is no {'file' if is_file else 'module'} {source}.")

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -22,8 +22,10 @@ from orchestrator.console import note, say
 from orchestrator.job import Job
 from orchestrator.local_crew import local_crew
 from orchestrator.plan import Command, Plan
+from orchestrator.prepare import prepare
 from orchestrator.prepare_job import PrepareJob
 from orchestrator.settings import lasting
+from orchestrator.tuning import tuning_schedule
 
 # What --resume lets change: none of it bears on a trial's numbers.
 _INCIDENTAL = {"output_dir", "data_dir", "pushgateway", "stall_timeout", "node_timeout", "nodes", "strict"}
@@ -49,8 +51,7 @@ def planned(job: Job, command: Command) -> Iterator[Plan]:
             yield Plan(job, command, capacity.of_cluster(job))
 
 
-def execute(job: Job, command: Command, schedule: Callable[["Run"], Any] | None = None) -> Results:
-    """`schedule` chooses the trials of a run in place of the whole grid."""
+def execute(job: Job, command: Command) -> Results:
     run = None
     try:
         with _sigterm_as_ctrl_c(), planned(job, command) as plan, ExitStack() as stack:
@@ -63,7 +64,7 @@ def execute(job: Job, command: Command, schedule: Callable[["Run"], Any] | None 
                 plan = _with_sample(plan)
             run = Run(plan, output_dir, earlier)
             if run.left():
-                run.audit() if plan.is_audit else run.measure(stack, schedule)
+                run.audit() if plan.is_audit else run.measure(stack)
     except KeyboardInterrupt:
         raise Interrupted(run.finish() if run and run.trials else None) from None
     return run.finish()
@@ -91,8 +92,6 @@ def _lacks_sample(plan: Plan) -> list[str]:
 
 
 def _with_sample(plan: Plan) -> Plan:
-    from orchestrator.prepare import prepare
-
     for name in _lacks_sample(plan):
         assert plan.datasets
         settings = {"modality": name, "formats": plan.formats(), "output_dir": plan.datasets.folder}
@@ -109,9 +108,21 @@ def _run_to_resume(plan: Plan, output_dir: str) -> RunRecord:
 
     def changes(run: RunRecord) -> list[str]:
         keys = sorted((settings.keys() | run.job.keys()) - _INCIDENTAL)
-        changed = [f"{key} was {run.job.get(key)} and is {settings.get(key)}" for key in keys if run.job.get(key) != settings.get(key)]
-        versions = [f"{name} was {run.versions.get(name)} and is {now}" for name, now in run_folder.versions().items() if run.versions.get(name) != now and name != "system"]
-        return changed or versions or ["the data, your code or the node's size has changed"] * (run.job_digest != plan.digest())
+        changed = [
+            f"{key} was {run.job.get(key)} and is {settings.get(key)}"
+            for key in keys
+            if run.job.get(key) != settings.get(key)
+        ]
+        versions = [
+            f"{name} was {run.versions.get(name)} and is {now}"
+            for name, now in run_folder.versions().items()
+            if run.versions.get(name) != now and name != "system"
+        ]
+        return (
+            changed
+            or versions
+            or ["the data, your code or the node's size has changed"] * (run.job_digest != plan.digest())
+        )
 
     if found := next((run for run in reversed(runs) if not changes(run)), None):
         return found
@@ -126,9 +137,10 @@ class Run:
         self.plan, self._output_dir, self._record = plan, output_dir, earlier
         self._name = earlier.name if earlier else run_folder.new_name()
         self.folder = f"{output_dir}/runs/{self._name}"
-        self.trials = [trial for trial in run_folder.load_trials(self.folder) if not trial.unfinished] if earlier else []
+        self.trials = (
+            [trial for trial in run_folder.load_trials(self.folder) if not trial.unfinished] if earlier else []
+        )
         self.on_gpu = False
-        self.at_once = 1
         self._total: int | None = len(plan.order()) if plan.command != "tune" else None
         if earlier:
             say(f"Resuming {self.folder}: {len(self.trials)} of {count(len(plan.order()), 'trial')} are done.")
@@ -144,7 +156,9 @@ class Run:
             plan.note("The data is the built-in generated sample, not yours. See feedbench prepare --input.")
         if plan.step.has_model and not self.on_gpu and not plan.job.model:
             full = listed(dict.fromkeys(model for name, model in workloads.FULL_MODELS.items() if name in plan.data))
-            plan.note(f"There is no GPU, so a tiny model stands in for {full}. Use --step sleep:MS to imitate your GPU.")
+            plan.note(
+                f"There is no GPU, so a tiny model stands in for {full}. Use --step sleep:MS to imitate your GPU."
+            )
         if plan.job.profile and not plan.is_audit:
             plan.note("The profiler ran in each cell's first repeat, and slowed it.")
         for message in plan.notes:
@@ -168,16 +182,14 @@ class Run:
     def audit(self) -> None:
         environment = dict(cluster.STAY_ON_THIS_MACHINE) if cluster.is_embedded() else {}
         if self.plan.needs_ray():
-            import ray
-
-            environment["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+            environment |= cluster.for_ranks()
         with local_crew(self.plan.preload(on_gpu=False), environment) as crew:
             self._open([])
             for spec in self.left():
                 save_trial(self.folder, record := crew.run(spec))
                 self._add(summarise(record))
 
-    def measure(self, stack: ExitStack, schedule: Callable[["Run"], Any] | None) -> None:
+    def measure(self, stack: ExitStack) -> None:
         stack.enter_context(cluster.connect())
         from actors.train.trial_task import Venue
         from orchestrator.live import Live
@@ -199,7 +211,7 @@ class Run:
             plan.note("Ray lists GPUs on the nodes, but they have no NVIDIA driver, so the ranks ran on their CPUs.")
         pool.start(max(spec.cell.ranks // spec.nodes for spec in left), plan.preload(self.on_gpu))
         self._open(hardware)
-        self.at_once = max(min(plan.capacity.most_nodes // min(spec.nodes for spec in left), len(left)), 1)
+        at_once = max(min(plan.capacity.most_nodes // min(spec.nodes for spec in left), len(left)), 1)
         patience = job.node_timeout if plan.capacity.autoscales else min(job.node_timeout, 120)
         venue = Venue(pool.board, self.folder, patience, alone_on_machine=cluster.is_embedded())
 
@@ -213,7 +225,9 @@ class Run:
                 live.advance()
                 return self._add(self._collect(spec, unrecorded))
 
-            sweep(schedule(self) if schedule else _all_at_once(self.left()), venue, plan.data, self.at_once, started, ended)
+            tunes = plan.command == "tune"
+            schedule = tuning_schedule(plan, self.on_gpu, at_once) if tunes else _all_at_once(self.left())
+            sweep(schedule, venue, plan.data, at_once, started, ended)
 
     def _collect(self, spec: TrialSpec, unrecorded: str) -> Trial:
         try:

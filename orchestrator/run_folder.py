@@ -60,11 +60,13 @@ def runs_in(location: str) -> list[str]:
     return []
 
 
-def latest(location: str, measured_only: bool = False) -> str:
+def latest(location: str) -> str:
     for folder in reversed(runs_in(location)):
-        if finished_trials(folder) and not (measured_only and load_run(folder).command == "audit"):
+        if finished_trials(folder):
             return folder
-    raise UsageError(f"{location} holds no run with a finished trial. Give the --output-dir of a run, or a run's folder.")
+    raise UsageError(
+        f"{location} holds no run with a finished trial. Give the --output-dir of a run, or a run's folder."
+    )
 
 
 def load_trials(folder: str) -> list[Trial]:
@@ -78,6 +80,9 @@ def load_results(folder: str) -> Results:
 def write_derived(output_dir: str, results: Results) -> None:
     """The report, and each cell's latest result under the names that llm-data-bench gave them."""
     storage.write(f"{results.folder}/{REPORT_FILE}", page.render(results))
+    for advice in results.advice:
+        if advice.script:
+            storage.write(f"{results.folder}/{advice.cell}.py", advice.script)
     if results.run.command != "run":
         return
     earlier = storage.children(output_dir)

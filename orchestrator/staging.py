@@ -56,7 +56,8 @@ class Staging:
         names = [name for name in storage.sizes(self.folder) if name not in ours]
         if foreign := [name for name in names if posixpath.basename(name) not in (".DS_Store", "Thumbs.db")]:
             raise UsageError(
-                f"{self.folder} holds files that feedbench did not write ({listed(sorted(foreign, key=is_litter), 3)}), "
+                f"{self.folder} holds files that feedbench did not write "
+                f"({listed(sorted(foreign, key=is_litter), 3)}), "
                 "so it is left as it is. Move them, or choose another --output-dir."
             )
 

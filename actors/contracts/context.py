@@ -35,7 +35,9 @@ class LoaderContext:
     @property
     def data(self) -> Prepared:
         if not self.prepared:
-            raise UsageError("--samples says that the loader brings its own data, so there is no prepared data to read.")
+            raise UsageError(
+                "--samples says that the loader brings its own data, so there is no prepared data to read."
+            )
         return self.prepared
 
     def path(self, format: str) -> str:

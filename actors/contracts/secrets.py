@@ -3,7 +3,9 @@
 import os
 import re
 
-SECRET_NAME = re.compile(r"secret|password|passwd|credential|(access|api|private)[_-]?key|(^|[_-])token$", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    r"secret|password|passwd|credential|(access|api|private)[_-]?key|(^|[_-])token$", re.IGNORECASE
+)
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
 _URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]+")
 _SHORTEST_SECRET = 8  # shorter values, such as "1" or "true", would blank out ordinary text

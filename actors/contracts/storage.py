@@ -70,7 +70,9 @@ def sizes(folder: str) -> dict[str, int]:
 def children(folder: str) -> list[str]:
     """The names directly in a folder, sorted. A missing folder is empty."""
     fs = filesystem(folder)
-    return sorted(os.path.basename(name.rstrip("/")) for name in fs.ls(folder, detail=False)) if fs.isdir(folder) else []
+    return (
+        sorted(os.path.basename(name.rstrip("/")) for name in fs.ls(folder, detail=False)) if fs.isdir(folder) else []
+    )
 
 
 def remove(folder: str) -> None:

@@ -67,6 +67,7 @@ class TrialSpec(Frozen):
     id_key: str = "id"
     seq_len: int = 128
     cache: Literal["warm", "cold"] | None = None
+    count_downloads: bool = False
     profile: bool = False
     check_resume: bool = False
     diagnose: bool = False

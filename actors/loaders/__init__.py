@@ -36,8 +36,10 @@ class LitDataOptions(TorchOptions):
 
 
 class RayOptions(Frozen):
-    shuffle_buffer: PositiveInt = 1000
+    local_shuffle_buffer_size: PositiveInt | None = None
     prefetch_batches: NonNegativeInt = 2
+    override_num_blocks: PositiveInt | None = None
+    use_datasource_v2: bool = False  # Ray's default reader starts eight actors in each epoch, just to read footers
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class BuiltIn:
     needs_ray: bool = False
     splits_by_shard: bool = False  # a reader with less than a shard of its own wastes work, or idles
     local_only: bool = False
+    uses_botocore: bool = True  # for S3, so that we can count what it fetches
     ours: bool = False
 
 
@@ -66,13 +69,16 @@ BUILT_IN = {
         "actors.loaders.ray_data",
         "parquet",
         RayOptions,
-        {"prefetch_batches": [2, 8]} | _BUFFER,
+        {"prefetch_batches": [2, 8], "local_shuffle_buffer_size": [None, 1000]},
         needs_ray=True,
+        uses_botocore=False,
         splits_by_shard=True,
     ),
     "hf": BuiltIn("actors.loaders.hf_streaming", "parquet", BufferOptions, _PREFETCH | _BUFFER, splits_by_shard=True),
     "hf-map": BuiltIn("actors.loaders.hf_map", "parquet", TorchOptions, _PREFETCH),
-    "litdata": BuiltIn("actors.loaders.lit_data", "litdata", LitDataOptions, _PREFETCH, splits_by_shard=True),
+    "litdata": BuiltIn(
+        "actors.loaders.lit_data", "litdata", LitDataOptions, _PREFETCH, splits_by_shard=True, uses_botocore=False
+    ),
     "arrow": BuiltIn("actors.loaders.arrow", "arrow", TorchOptions, _PREFETCH, local_only=True, ours=True),
 }
 DEFAULT_LOADERS = ("webdataset", "streaming", "ray")

@@ -2,13 +2,14 @@
 
 import glob
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import datasets
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import ByShard, unchanged, worker_settings
+from actors.loaders.common import ByShard, worker_settings
 from actors.loaders.shares import Stretch
 from actors.workloads.pipeline import columns_of
 
@@ -17,6 +18,27 @@ def from_parquet(files: list[str], cache: str, **settings: Any) -> Any:
     """Unlike load_dataset("parquet"), this tells no server that it was called."""
     datasets.disable_progress_bars()
     return datasets.Dataset.from_parquet([glob.escape(file) for file in files], cache_dir=cache, **settings)
+
+
+class _Replaying(ByShard):
+    """The library's own state leaves out the shuffle buffer, and so loses samples. This reads up to the place again."""
+
+    _done = _restored = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch.value, "batches": self._done}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.set_epoch(state["epoch"])
+        self._done = self._restored = state["batches"]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._done, self._restored = self._restored, 0
+        return map(self._count, islice(super().__iter__(), self._done, None))
+
+    def _count(self, batch: Any) -> Any:
+        self._done += 1
+        return batch
 
 
 def make(ctx: LoaderContext) -> Any:
@@ -28,10 +50,11 @@ def make(ctx: LoaderContext) -> Any:
         stream = stream.skip(mine[0].start).take(sum(stop - start for _, start, stop in mine))
         if ctx.shuffle:  # with more than one input shard to a buffer, it sleeps for 5 s at each epoch's end
             stream = stream.shuffle(seed, buffer_size=ctx.options["shuffle_buffer"], max_buffer_input_shards=1)
-        for table in stream.with_format("arrow").iter(ctx.batch_size):
-            yield ctx.pipeline.tensors(ctx.pipeline.arrays(columns_of(table)))
+        return stream.with_format("arrow").iter(ctx.batch_size)
 
-    # The data set's own state leaves out the shuffle buffer. Given none, the loader replays the epoch, which is exact.
-    dataset = ByShard(ctx, read)
-    loader = StatefulDataLoader(dataset, batch_size=None, collate_fn=unchanged, **worker_settings(ctx))
+    def finish(table: Any) -> Any:
+        return ctx.pipeline.tensors(ctx.pipeline.arrays(columns_of(table)))
+
+    dataset = _Replaying(ctx, read)
+    loader = StatefulDataLoader(dataset, batch_size=None, collate_fn=finish, **worker_settings(ctx))
     return declare(loader, shuffles=ctx.shuffle, max_missing=dataset.left_out)

@@ -12,7 +12,7 @@ _OWN_OPTIONS = ("item_shuffle_window", "max_pre_download", "max_cache_size")
 
 
 def make(ctx: LoaderContext) -> Any:
-    path = ctx.path("litdata")
+    path, samples = ctx.path("litdata"), ctx.data.manifest.samples
     drop_last = ctx.drop_last or ctx.world_size > 1  # or the last rank gets all that is left over, and DDP hangs
     dataset = StreamingDataset(
         path,
@@ -23,6 +23,7 @@ def make(ctx: LoaderContext) -> Any:
         transform=ctx.transform,
         **{name: ctx.options[name] for name in _OWN_OPTIONS},
     )
-    loader = StreamingDataLoader(dataset, batch_size=ctx.batch_size, collate_fn=ctx.collate, **worker_settings(ctx))
-    dropped = ctx.data.manifest.samples % (ctx.world_size * ctx.batch_size) * drop_last
+    batch_size = min(ctx.batch_size, samples // ctx.world_size)  # or too little data would all be dropped
+    loader = StreamingDataLoader(dataset, batch_size=batch_size, collate_fn=ctx.collate, **worker_settings(ctx))
+    dropped = samples % (ctx.world_size * batch_size) * drop_last
     return declare(loader, shuffles=ctx.shuffle, max_missing=dropped)

@@ -1,32 +1,44 @@
-"""Ray Data: Parquet files in shuffled order, transformed in Ray tasks, split among the ranks, shuffled locally."""
+"""Ray Data: Parquet files in shuffled order, shuffled and transformed in Ray tasks, then split among the ranks."""
 
 import logging
+import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import ray
 import ray.data
+from pyarrow.fs import S3FileSystem
 from ray.data import DataContext, ExecutionResources, FileShuffleConfig
 
 from actors.contracts.context import LoaderContext, declare
 from actors.workloads.pipeline import Pipeline, columns_of
 
+_BLOCK_BYTES = 16 << 20
 
-class _Transform:
-    """A function, as far as Ray can tell, that pickles as just its pipeline."""
 
-    __name__ = "transform"
+def _transform(table: Any, pipeline: Pipeline, shuffle: bool) -> Iterator[Any]:
+    """Rows are shuffled while they are still small. The rank's own buffer would copy each decoded sample twice."""
+    if shuffle:
+        table = table.take(np.random.default_rng().permutation(len(table)))
+    rows = max(len(table) * (4 << 20) // max(table.nbytes, 1), 1)
+    for start in range(0, len(table), rows):
+        yield pipeline.arrays(columns_of(table.slice(start, rows)))
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
 
-    def __call__(self, table: Any) -> Any:
-        return self._pipeline.arrays(columns_of(table))
+def _filesystem(shard: str) -> Any:
+    """Left to itself, Arrow asks Amazon for the bucket's region even where the store is another."""
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if not (endpoint and shard.startswith("s3://")):
+        return None
+    return S3FileSystem(endpoint_override=endpoint, region=os.environ.get("AWS_DEFAULT_REGION", "us-east-1"))
 
 
 def _configure(ctx: LoaderContext, cpus: int) -> None:
     settings = DataContext.get_current()
     settings.enable_progress_bars = False
+    settings.use_datasource_v2 = ctx.options["use_datasource_v2"]
     settings.execution_options.resource_limits = ExecutionResources.for_limits(cpu=cpus)
     if ctx.node_ids:
         settings.execution_options.label_selector = {"ray.io/node-id": f"in({','.join(ctx.node_ids)})"}
@@ -34,16 +46,14 @@ def _configure(ctx: LoaderContext, cpus: int) -> None:
 
 def _start_workers(pipeline: Pipeline, cpus: int) -> None:
     """A job's first tasks start Python and import our code. Forked workers never pay that, so it is off the clock."""
-    transform = _Transform(pipeline)
+    selector = DataContext.get_current().execution_options.label_selector
+    task = ray.remote(_import_and_hold)
+    ray.get([task.options(label_selector=selector).remote(pipeline) for _ in range(cpus)])
+    ray.data.range(1).materialize()  # which starts the actors that keep its statistics
 
-    def touch(batch: Any) -> Any:
-        import time
 
-        assert transform
-        time.sleep(0.05)
-        return batch
-
-    ray.data.range(cpus, override_num_blocks=cpus).map_batches(touch, batch_size=None).materialize()
+def _import_and_hold(pipeline: Pipeline) -> None:
+    time.sleep(0.2)  # so that the next task needs a worker of its own
 
 
 class _Batches:
@@ -59,7 +69,7 @@ class _Batches:
             batch_size=ctx.batch_size,
             drop_last=ctx.drop_last,
             prefetch_batches=ctx.options["prefetch_batches"],
-            local_shuffle_buffer_size=max(ctx.options["shuffle_buffer"], ctx.batch_size) if ctx.shuffle else None,
+            local_shuffle_buffer_size=ctx.options["local_shuffle_buffer_size"] if ctx.shuffle else None,
             local_shuffle_seed=hash((ctx.seed, self._epoch, ctx.rank)) % (1 << 32),
         )
         return map(ctx.pipeline.tensors, batches)
@@ -71,10 +81,19 @@ def make(ctx: LoaderContext) -> Any:
     cpus = ctx.world_size * max(ctx.num_workers, 1)
     _configure(ctx, cpus)
 
+    # No more blocks than files, and whole blocks to the transform: Ray then fuses it with the read into one task.
+    size = sum(size for name, size in ctx.data.manifest.files.items() if name.startswith("parquet/"))
+    blocks = ctx.options["override_num_blocks"] or min(max(size // _BLOCK_BYTES, 4 * cpus), len(shards))
+
     def split() -> list[Any]:
         _start_workers(ctx.pipeline, cpus)
-        rows = ray.data.read_parquet(shards, shuffle=FileShuffleConfig(seed=ctx.seed) if ctx.shuffle else None)
-        rows = rows.map_batches(_Transform(ctx.pipeline), batch_size=ctx.batch_size, batch_format="pyarrow")
+        shuffle = FileShuffleConfig(seed=ctx.seed) if ctx.shuffle else None
+        rows = ray.data.read_parquet(
+            shards, filesystem=_filesystem(shards[0]), shuffle=shuffle, override_num_blocks=blocks
+        )
+        rows = rows.map_batches(
+            _transform, batch_size=None, batch_format="pyarrow", fn_args=(ctx.pipeline, ctx.shuffle)
+        )
         return rows.streaming_split(ctx.world_size, equal=True) if ctx.world_size > 1 else [rows.iterator()]
 
     each = ctx.data.manifest.samples // ctx.world_size

@@ -29,7 +29,9 @@ def make(ctx: LoaderContext) -> Any:
     def samples(mine: list[Stretch]) -> Iterator[dict[str, Any]]:
         for shard, start, stop in mine:
             with storage.open_stream(shards[shard]) as stream:
-                yield from islice(group_by_keys(tar_file_expander([{"url": shards[shard], "stream": stream}])), start, stop)
+                yield from islice(
+                    group_by_keys(tar_file_expander([{"url": shards[shard], "stream": stream}])), start, stop
+                )
 
     def read(mine: list[Stretch], seed: int) -> Iterator[Any]:
         stages: list[Any] = [lambda: samples(mine)]

@@ -6,6 +6,8 @@ import platform
 import re
 import shutil
 import socket
+import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -55,43 +57,66 @@ def read_host(gpus: list[GpuReading]) -> Reading:
 
 
 class TrialProcesses:
-    """The ranks, their workers, and the Ray workers that they set going, which are children of the raylet.
+    """The ranks with their workers, and the Ray workers that they set going, which are children of the raylet.
 
     Made in a rank, before any loader is: Ray's processes that are already at work by then are not the trial's.
     """
 
     def __init__(self) -> None:
-        parents = psutil.Process().parents()
-        self._root = next((parent for parent in parents if parent.name() == "raylet"), parents[0])
+        self._raylet = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet")
         self._others: set[psutil.Process] = set()
-        if self._root.name() == "raylet":
-            for process in self._root.children():
-                with suppress(psutil.Error):
-                    if not process.name().startswith("ray::IDLE"):
-                        self._others |= {process, *process.children()}  # such as a Train worker and its fork server
-        self._cpu_before: dict[psutil.Process, float] = {}
-
-    def _members(self) -> list[psutil.Process]:
-        return [process for process in self._root.children(recursive=True) if process not in self._others]
-
-    def _cpu_seconds(self) -> dict[psutil.Process, float]:
-        """A process's time includes that of the children that it has outlived."""
-        seconds = {}
-        for process in (self._root, *self._members()):
+        for process in self._raylet.children():
             with suppress(psutil.Error):
-                seconds[process] = sum(process.cpu_times()[:4])
-        return seconds
+                if not process.name().startswith("ray::IDLE"):
+                    self._others |= {process, *process.children()}  # such as a Train worker and its fork server
+        self._ray_workers: dict[psutil.Process, float] = {}
+        self._stopped = threading.Event()
+
+    def _cpu_seconds(self) -> tuple[float, list[psutil.Process]]:
+        """The time of the trial's processes so far, and those that are alive.
+
+        A rank's time includes that of the workers that it has outlived. The raylet keeps no such account, so each
+        Ray worker's last known time is remembered.
+        """
+        uses_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        seconds, alive = sum(self._raylet.cpu_times()[:2]) * uses_ray, []  # it moves the objects
+        for process in self._raylet.children(recursive=True):
+            with suppress(psutil.Error):
+                if process in self._others:
+                    continue
+                if process.ppid() != self._raylet.pid:
+                    seconds += sum(process.cpu_times()[:4])
+                elif uses_ray:
+                    self._ray_workers[process] = sum(process.cpu_times()[:2])
+                else:
+                    continue
+                alive.append(process)
+        return seconds + sum(self._ray_workers.values()), alive
+
+    def _follow_ray_workers(self) -> None:
+        while not self._stopped.wait(0.9):  # Ray lets a worker idle for a second before it ends it
+            self._cpu_seconds()
 
     def start(self) -> None:
-        self._cpu_before = self._cpu_seconds()
+        self._seconds_before = self._cpu_seconds()[0]
+        self._stopped.clear()
+        self._follower = threading.Thread(target=self._follow_ray_workers, daemon=True) if self._ray_workers else None
+        if self._follower:
+            self._follower.start()
         self._before = read_host([])
 
-    def stop(self) -> Usage:
-        after, seconds = read_host([]), self._cpu_seconds()
+    def stop(self, fetched_bytes: int | None) -> Usage:
+        after = read_host([])
+        self._stopped.set()
+        if self._follower:
+            self._follower.join()
+        seconds, alive = self._cpu_seconds()
         memory = 0
-        for process in seconds.keys() - {self._root}:
+        for process in alive:
             with suppress(psutil.Error):
                 # Forked workers share most of their pages, which the proportional size counts once.
                 memory += getattr(process.memory_full_info(), "pss", 0)
-        used = max(sum(seconds.values()) - sum(self._cpu_before.values()), 0)
-        return Usage(before=self._before, after=after, cpu_seconds=used, memory_bytes=memory or None)
+        used = max(seconds - self._seconds_before, 0)
+        return Usage(
+            before=self._before, after=after, cpu_seconds=used, memory_bytes=memory or None, fetched_bytes=fetched_bytes
+        )

@@ -30,7 +30,9 @@ def picture(seed: int, height: int = 192, width: int = 256) -> bytes:
     from PIL import Image
 
     rng = np.random.default_rng(seed)
-    shapes = Image.fromarray(rng.integers(16, 224, (6, 8, 3), np.uint8)).resize((width, height), Image.Resampling.BILINEAR)
+    shapes = Image.fromarray(rng.integers(16, 224, (6, 8, 3), np.uint8)).resize(
+        (width, height), Image.Resampling.BILINEAR
+    )
     grain = np.frombuffer(rng.bytes(height * width), np.uint8).reshape(height, width, 1) >> 3
     return simplejpeg.encode_jpeg(np.asarray(shapes) + grain, quality=85, colorsubsampling="420")
 

@@ -44,7 +44,9 @@ def write_shard(shard: Shard, writing: Writing) -> dict[Format, Any]:
     """Returns, for each format, what its index needs to know of this shard."""
     with ExitStack() as stack:
         writers = {
-            name: WRITERS[name](stack.enter_context(storage.writable(f"{writing.folder}/{name}")), shard.index, shard.samples)
+            name: WRITERS[name](
+                stack.enter_context(storage.writable(f"{writing.folder}/{name}")), shard.index, shard.samples
+            )
             for name in writing.formats
         }
         for batch in _samples(shard, writing):
@@ -56,7 +58,11 @@ def write_shard(shard: Shard, writing: Writing) -> dict[Format, Any]:
 def _units(cuts: list[Cut]) -> Iterator[pa.RecordBatch]:
     for cut in cuts:
         remote = storage.is_remote(cut.spool)
-        with storage.filesystem(cut.spool).open(cut.spool, cache_type="none") if remote else pa.memory_map(cut.spool) as file:
+        with (
+            storage.filesystem(cut.spool).open(cut.spool, cache_type="none")
+            if remote
+            else pa.memory_map(cut.spool) as file
+        ):
             yield pa.ipc.open_file(file).get_batch(cut.batch).slice(cut.start, cut.stop - cut.start)
 
 

@@ -69,9 +69,7 @@ class _Samples:
         self._rows: list[Any] = []
         self.held_bytes = 0
         self.units = 0
-        self.schema = pa.schema(
-            {name: pa.binary() if name == "image" else pa.string() for name in self._names}
-        )
+        self.schema = pa.schema({name: pa.binary() if name == "image" else pa.string() for name in self._names})
 
     def add(self, row: Mapping[str, Any], source: str) -> None:
         sample: tuple[bytes, ...]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,23 +12,16 @@ from actors.contracts.errors import UsageError
 from actors.contracts.manifest import TokenizerInfo
 
 DEFAULT_TOKENIZER = "gpt2"
+_PLAIN_CONFIG = b'{"tokenizer_class": "PreTrainedTokenizerFast"}'
 _END_TOKENS = ("<|endoftext|>", "</s>", "[SEP]", "<eos>")
 
 # In a process of its own, transformers can be told not to import torch, which would take four times as long.
-_SAVE = """
-import os, sys
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
-name, folder = sys.argv[1:]
+_FETCH = """
+import sys
+from transformers import AutoTokenizer
 try:
-    if os.path.isfile(name):
-        tokenizer = PreTrainedTokenizerFast(tokenizer_file=name)
-    elif os.path.isdir(name) and not {"config.json", "tokenizer_config.json"} & set(os.listdir(name)):
-        tokenizer = PreTrainedTokenizerFast(tokenizer_file=os.path.join(name, "tokenizer.json"))
-    else:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
-    tokenizer.save_pretrained(folder, legacy_format=False)
+    tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
+    tokenizer.save_pretrained(sys.argv[2], legacy_format=False)
 except Exception as error:
     print(str(error).strip().partition("\\n")[0])
     sys.exit(1)
@@ -35,9 +29,16 @@ except Exception as error:
 
 
 def save_tokenizer(name: str, folder: Path) -> None:
-    if name.startswith(("/", ".", "~")) and not os.path.exists(os.path.expanduser(name)):
+    """Leaves tokenizer.json and tokenizer_config.json in the folder."""
+    path = Path(name).expanduser()
+    if (file := path / "tokenizer.json" if path.is_dir() else path).is_file():
+        shutil.copyfile(file, folder / "tokenizer.json")
+        config = file.with_name("tokenizer_config.json")
+        (folder / config.name).write_bytes(config.read_bytes() if config.exists() else _PLAIN_CONFIG)
+        return
+    if name.startswith(("/", ".", "~")) and not path.exists():
         raise UsageError(f"--tokenizer {name}: no such file or folder.")
-    command = [sys.executable, "-P", "-c", _SAVE, os.path.expanduser(name), str(folder)]
+    command = [sys.executable, "-P", "-c", _FETCH, os.path.expanduser(name), str(folder)]
     result = subprocess.run(command, env=os.environ | {"USE_TORCH": "0"}, capture_output=True, text=True)
     if result.returncode:
         raise UsageError(
@@ -46,20 +47,26 @@ def save_tokenizer(name: str, folder: Path) -> None:
         )
 
 
-def describe_tokenizer(name: str, folder: Path) -> TokenizerInfo:
+def settle_tokenizer(name: str, folder: Path) -> TokenizerInfo:
+    """Check the saved tokenizer, and take out any truncation or padding that was saved with it."""
     from tokenizers import Tokenizer
 
-    content = (folder / "tokenizer.json").read_bytes()
-    tokenizer = Tokenizer.from_buffer(content)
-    config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    try:
+        tokenizer = Tokenizer.from_file(file := str(folder / "tokenizer.json"))
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    except Exception as error:  # tokenizers raises plain Exception
+        raise UsageError(f"cannot load the tokenizer {name!r}: {error}.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.save(file, pretty=False)
     ends = [config.get("eos_token"), config.get("sep_token"), *_END_TOKENS]
-    ids = [tokenizer.token_to_id(token) for token in ends if isinstance(token, str)]
+    ids = [tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token) for token in ends if token]
     end_of_text = next((token_id for token_id in ids if token_id is not None), None)
     if end_of_text is None:
-        raise UsageError(f"the tokenizer {name!r} has no end-of-text token. Set eos_token in its tokenizer_config.json.")
+        raise UsageError(f"the tokenizer {name!r} has no end-of-text token. Set eos_token in tokenizer_config.json.")
     return TokenizerInfo(
         name=name,
-        digest=hashlib.sha256(content).hexdigest(),
+        digest=hashlib.sha256(Path(file).read_bytes()).hexdigest(),
         vocab_size=max(tokenizer.get_vocab().values()) + 1,
         end_of_text=end_of_text,
     )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -39,4 +40,4 @@ class CudaClock:
     def seconds(self, marks: list[Any]) -> np.ndarray:
         marks[-1].synchronize()
         # From one to the next: the result is a float32, which after an hour could not tell a millisecond's gap.
-        return np.cumsum([a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False)], dtype=np.float64) / 1000
+        return np.cumsum([a.elapsed_time(b) for a, b in pairwise(marks)], dtype=np.float64) / 1000

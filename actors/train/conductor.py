@@ -117,7 +117,9 @@ class Conductor:
         meeting_point = crew.meeting_point()
         for rank in self._ranks:
             seat = crew.seat(rank)
-            crew.send(Start(stage, rank, self._spec, purpose, seat, crew.node_ids, meeting_point, given and given[rank]))
+            crew.send(
+                Start(stage, rank, self._spec, purpose, seat, crew.node_ids, meeting_point, given and given[rank])
+            )
         results: dict[int, Result] = {}
         try:
             stall = self._await_results(stage, results)
@@ -186,7 +188,9 @@ def _whereabouts(beats: dict[int, Beat]) -> str:
             return in_step, f"{'in a step' if in_step else 'waiting for a batch'} in epoch {beat.counters[EPOCH]}"
         if phase == Phase.WAITING:
             return 2, "waiting for the other ranks"
-        return 0, {Phase.BUILDING: "building the loader", Phase.IMPORTING: "importing the loader"}.get(phase, "starting")
+        return 0, {Phase.BUILDING: "building the loader", Phase.IMPORTING: "importing the loader"}.get(
+            phase, "starting"
+        )
 
     if not beats:
         return "before any rank had started"

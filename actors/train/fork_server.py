@@ -4,6 +4,7 @@ It has one thread and runs nobody's code, so it can always act. When its owner d
 closes, and it takes its children with it. multiprocessing's fork server cannot do that, and re-runs the main script.
 """
 
+import _posixshmem
 import atexit
 import faulthandler
 import gc
@@ -22,7 +23,6 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NoReturn
 
-import _posixshmem
 import psutil
 
 from actors.contracts.secrets import redact
@@ -89,7 +89,7 @@ class Child:
                 os.write(self._shared_memory.fileno(), f"{name} {os.fstat(descriptor).st_ino}\n".encode())
             return descriptor
 
-        _posixshmem.shm_open = noting  # type: ignore[assignment]
+        _posixshmem.shm_open = noting
 
     def _has_ended(self) -> bool:
         if self._status is None:
@@ -118,7 +118,9 @@ class Child:
             family = psutil.Process(self._pid).children(recursive=True)  # some may have left the process group
         if manner == "with stacks":
             for pid in (self._pid, *(process.pid for process in family[:8])):
-                os.write(self._log.fileno(), f"\nStacks of {'the rank' if pid == self._pid else 'a worker'}:\n".encode())
+                os.write(
+                    self._log.fileno(), f"\nStacks of {'the rank' if pid == self._pid else 'a worker'}:\n".encode()
+                )
                 with suppress(OSError):
                     os.kill(pid, signal.SIGUSR1)
                 time.sleep(0.1)

@@ -31,7 +31,9 @@ def join_group(start: Start) -> torch.device:
         torch.cuda.set_device(device)
     store: dist.Store
     if start.meeting_point:
-        listener = None if start.rank else socket.create_server((host, port)).detach()  # torch's would take all addresses
+        listener = (
+            None if start.rank else socket.create_server((host, port)).detach()
+        )  # torch's would take all addresses
         store = dist.TCPStore(host, port, ranks, not start.rank, _PATIENCE, master_listen_fd=listener)
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -47,7 +49,7 @@ class Peers:
 
     def __init__(self) -> None:
         self.count = dist.get_world_size()
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
         self._flag = torch.zeros(1, dtype=torch.int32)
 
     def meet(self, busy: bool = False) -> bool:

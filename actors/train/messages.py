@@ -52,7 +52,7 @@ class Phase(IntEnum):
     WAITING = 4  # for the other ranks
 
 
-# The slots of the counters that a rank shares with its fork server. A batch is two marks: its arrival and its step's end.
+# The counters that a rank shares with its fork server. A batch is two marks: its arrival, and its step's end.
 PHASE, EPOCH, MARKS, SAMPLES, WAITED_MICROSECONDS = range(5)
 COUNTERS = 5
 

@@ -24,6 +24,7 @@ from actors.contracts.manifest import Prepared
 from actors.contracts.record import RankEpoch, RankRecord
 from actors.contracts.trial import TrialSpec
 from actors.metrics import page_cache
+from actors.metrics.downloads import Downloads
 from actors.metrics.host import TrialProcesses
 from actors.train import group
 from actors.train.loop import Loop, set_epoch
@@ -136,6 +137,7 @@ class Rank:
         self.counters[PHASE] = Phase.SETTING_UP
         self.loop.step = make_step(spec, ctx, self.peers, self.start.given and cloudpickle.loads(self.start.given))
         self.meet()
+        downloads = Downloads(ctx.scratch) if spec.count_downloads else None
         began = time.perf_counter()
         loader = self.build()
         build_seconds = time.perf_counter() - began
@@ -149,7 +151,8 @@ class Rank:
                     self.processes.start()
                 epoch = self.epoch(loader, number, spec.max_batches, after_step)
                 self.meet()
-                epochs.append(epoch.model_copy(update={"usage": self.processes and self.processes.stop()}))
+                usage = self.processes and self.processes.stop(downloads.since_last_asked() if downloads else None)
+                epochs.append(epoch.model_copy(update={"usage": usage}))
             self.loop.iterator = iter(())
         transform_seconds = None
         if spec.cache and not spec.repeat and not ctx.rank:
@@ -190,13 +193,12 @@ class Rank:
         loader = self.build()
         if not all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict")):
             return Leg(not_offered="the loader has no state_dict() and load_state_dict()")
-        set_epoch(loader, 0)
         try:
-            if state:
+            if state:  # it holds the epoch, and to some loaders set_epoch() would mean starting over
                 loader.load_state_dict(cloudpickle.loads(state))
         except Exception as error:
             return Leg(not_offered=f"load_state_dict() raised {describe(error, self.start)}")
-        ids = self.epoch(loader, None, batches).ids
+        ids = self.epoch(loader, None if state else 0, batches).ids
         try:
             return Leg(ids, cloudpickle.dumps(loader.state_dict()) if batches else None)
         except Exception as error:

@@ -66,7 +66,10 @@ class Switchboard:
     async def running(self) -> dict[str, tuple[list[str], Any]]:
         """For each trial that holds nodes, those nodes and what it last reported."""
         return {
-            trial: ([station.id for station in self._stations.values() if station.holder == trial], self._live.get(trial))
+            trial: (
+                [station.id for station in self._stations.values() if station.holder == trial],
+                self._live.get(trial),
+            )
             for trial in self._events
         }
 

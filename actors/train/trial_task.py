@@ -98,7 +98,9 @@ def _attempt(spec: TrialSpec, venue: Venue) -> Outcome:
 
 def run_trial(spec: TrialSpec, venue: Venue) -> None:
     """Raises TrialFailed once a failure is on record, so that the dashboard shows the task as failed."""
-    lock = FileLock(f"{tempfile.gettempdir()}/feedbench-{os.getuid()}.lock") if venue.alone_on_machine else nullcontext()
+    lock = (
+        FileLock(f"{tempfile.gettempdir()}/feedbench-{os.getuid()}.lock") if venue.alone_on_machine else nullcontext()
+    )
     with lock:
         for _ in range(_TRIES):
             outcome = _attempt(spec, venue)

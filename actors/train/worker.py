@@ -17,8 +17,7 @@ def serve(config: dict[str, Any]) -> None:
         ray.get(board.next_command.remote(node_id, seat))
         ray.get(board.leave.remote(node_id, seat))
         return
-    environment = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-    launcher = Launcher(config["preload"], environment)
+    launcher = Launcher(config["preload"], config["environment"])
 
     def relay() -> None:
         while True:

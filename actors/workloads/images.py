@@ -33,7 +33,9 @@ def resized_crop(data: bytes, box: Box | None = None) -> torch.Tensor:
     pixels = pictures.decode(data)
     top, left, high, wide = box or random_box(*pixels.shape[:2])
     crop = np.ascontiguousarray(pixels[top : top + high, left : left + wide])
-    return interpolate(torch.from_numpy(crop)[None].permute(0, 3, 1, 2), (SIDE, SIDE), mode="bilinear", antialias=True)[0]
+    return interpolate(torch.from_numpy(crop)[None].permute(0, 3, 1, 2), (SIDE, SIDE), mode="bilinear", antialias=True)[
+        0
+    ]
 
 
 class ImagePipeline(Pipeline):

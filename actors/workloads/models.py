@@ -66,7 +66,9 @@ class Gpt2(nn.Module):
         hidden = self.body(inputs_embeds=self.body.wte(tokens), position_ids=positions).last_hidden_state
         chunks = (x.flatten(0, 1).split(self._LOGITS_AT_ONCE) for x in (hidden[:, :-1], targets[:, 1:]))
         head = self.body.wte.weight
-        losses = [cross_entropy(nn.functional.linear(x, head), y, reduction="sum") for x, y in zip(*chunks, strict=True)]
+        losses = [
+            cross_entropy(nn.functional.linear(x, head), y, reduction="sum") for x, y in zip(*chunks, strict=True)
+        ]
         return torch.stack(losses).sum()
 
 
@@ -94,7 +96,9 @@ class Clip(nn.Module):
         self.body = CLIPModel(CLIPConfig(text_config={"vocab_size": _vocabulary(ctx), "eos_token_id": 2}))
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        return self.body(input_ids=_field(batch, "input_ids").long(), pixel_values=_pixels(batch), return_loss=True).loss
+        return self.body(
+            input_ids=_field(batch, "input_ids").long(), pixel_values=_pixels(batch), return_loss=True
+        ).loss
 
 
 class Tiny(nn.Module):

@@ -59,7 +59,7 @@ def audit(
         max(declaration.max_duplicates for declaration in declarations),
     )
 
-    deliveries = []
+    deliveries: list[tuple[np.ndarray, np.ndarray]] = []
     for number, epoch in enumerate(epochs):
         codes = [ids.codes(rank.ids) for rank in epoch if rank.ids is not None] if ids else []
         coverage = Coverage(number, epoch, samples, declared, ids, codes, Tally(codes, ids.span) if ids else None)
@@ -130,7 +130,11 @@ def _same_order(ranks: list[RankRecord], declared: Declaration) -> Iterator[Find
     for rank in ranks:
         orders = [(number, epoch.ids) for number, epoch in enumerate(rank.epochs) if epoch.ids is not None]
         for (a, first), (b, second) in combinations(orders, 2):
-            if len(first) >= _LEAST_TO_TELL_ORDER and np.array_equal(first[:99], second[:99]) and np.array_equal(first, second):
+            if (
+                len(first) >= _LEAST_TO_TELL_ORDER
+                and np.array_equal(first[:99], second[:99])
+                and np.array_equal(first, second)
+            ):
                 yield Finding(
                     "same_order",
                     "fail" if declared.shuffles else "warn",
@@ -159,11 +163,16 @@ def _resumed(resume: Resume, ids: Ids, unbroken: EpochCounts, samples: int) -> I
         problems.append(f"{count(skipped, 'sample')} never came{examples}")
     early = Tally([codes for leg in legs[:2] for codes in leg], ids.span).duplicates > (unbroken.duplicates or 0)
     if repeated > 0 and not early:
-        cause = "The first restore was right and the second was not: a restored loader must count from the epoch's start"
+        cause = (
+            "The first restore was right and the second was not: a restored loader must count from the epoch's start"
+        )
     elif repeated > 0:
         cause = "The state does not hold the place in the epoch, or the order is not seeded: save both"
     else:
-        cause = "The state runs ahead of what was handed over, as with a shuffle buffer or prefetched batches: save those too"
+        cause = (
+            "The state runs ahead of what was handed over, as with a shuffle buffer or prefetched batches: save "
+            "those too"
+        )
     sizes = " + ".join(f"{sum(map(len, leg)):,}" for leg in legs)
     yield Finding(
         "resume_mismatch",

@@ -78,14 +78,18 @@ class Coverage:
         copies = tally.most_copies if tally else round(self.delivered / self.samples)
         message = f"{count(number, 'sample')} of the {self.delivered:,} in epoch {self.number} came again"
         if tally:
-            message += f": {self._named(tally.repeated(_EXAMPLES))}, from {self._sources(lambda c: tally.copies(c) > 1)}"
+            message += (
+                f": {self._named(tally.repeated(_EXAMPLES))}, from {self._sources(lambda c: tally.copies(c) > 1)}"
+            )
         if number <= self.declared.max_duplicates:
             return Finding("duplicates", "warn", f"{message}. {_DECLARED}, to give all ranks as many. {_EVEN_OUT}")
         unsplit = number >= self.delivered // 4
         by_rank = "Split by rank, with a DistributedSampler or the library's own split by node"
         by_worker = "Split the data set's __iter__ by torch.utils.data.get_worker_info()"
         if any(rank.stopped == "endless" for rank in self.ranks):
-            cause = "The loader does not seem to end, so it was stopped. Give it an epoch's length, or use --max-batches"
+            cause = (
+                "The loader does not seem to end, so it was stopped. Give it an epoch's length, or use --max-batches"
+            )
         elif number < ranks:
             cause = f"It looks like padding to give all ranks as many. If you mean it, {_declare('duplicates', number)}"
         elif unsplit and min(ranks, workers) > 1 and copies > max(ranks, workers):
@@ -95,7 +99,10 @@ class Coverage:
         elif unsplit and workers > 1 and copies <= workers:
             cause = f"The workers read the same samples, or shuffle with different seeds before splitting. {by_worker}"
         else:
-            cause = f"Look for sampling with replacement, or shards that overlap. If you mean it, {_declare('duplicates', number)}"
+            cause = (
+                "Look for sampling with replacement, or shards that overlap. If you mean it, "
+                f"{_declare('duplicates', number)}"
+            )
         return Finding("duplicates", "fail", f"{message}{_beyond(self.declared.max_duplicates)}. {cause}.")
 
     def _repeats_within_a_rank(self) -> bool:
@@ -108,7 +115,9 @@ class Coverage:
             message += f": {self._named(self.tally.absent(_EXAMPLES))}"
         message += f". Delivered: {listed((_shares(index, rank) for index, rank in enumerate(self.ranks)), 4)}"
         if number <= self.declared.max_missing:
-            return Finding("missing", "warn", f"{message}. {_DECLARED}, to keep batches full or ranks equal. {_EVEN_OUT}")
+            return Finding(
+                "missing", "warn", f"{message}. {_DECLARED}, to keep batches full or ranks equal. {_EVEN_OUT}"
+            )
         size = max(int(rank.sizes.max(initial=0)) for rank in self.ranks)
         readers = sum(len(rank.worker_batches or [0]) for rank in self.ranks)
         if self.duplicates and self.duplicates >= number / 2:
@@ -118,7 +127,10 @@ class Coverage:
         elif number < size * readers and all((rank.sizes == size).all() for rank in self.ranks):
             cause = f"Every batch was full, so it looks like drop_last. If you mean it, {_declare('missing', number)}"
         else:
-            cause = "Look for shards that no reader gets, a split made twice, or errors that are skipped; and check --samples"
+            cause = (
+                "Look for shards that no reader gets, a split made twice, or errors that are skipped; and check "
+                "--samples"
+            )
         return Finding("missing", "fail", f"{message}{_beyond(self.declared.max_missing)}. {cause}.")
 
     def _unknown(self) -> Finding:

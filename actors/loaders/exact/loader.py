@@ -147,7 +147,9 @@ class ArrowLoader:
             self.set_epoch(self._epoch + 1)
         self._begun = True
         self._keys.epoch, self._keys.numbers = self._epoch, range(self._done, len(self))
-        return self._deliver(map(self._batches.__getitem__, self._keys) if self._workers is None else iter(self._workers))
+        return self._deliver(
+            map(self._batches.__getitem__, self._keys) if self._workers is None else iter(self._workers)
+        )
 
     def _deliver(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:

@@ -45,7 +45,9 @@ def parts_of(images: list[File], metadata: list[Part], wanted: Wanted) -> tuple[
             fields = {"labels": _class_of(image.path, root), **fields}  # "labels" yields to any other name for it
         parts.append(Part(read, image.path, image.size, extra=fields))
     absent = BadSample("the metadata file lists it, but there is no such image")
-    parts += [Part(read, path, 0, extra=row if isinstance(row, BadSample) else absent) for path, row in described.items()]
+    parts += [
+        Part(read, path, 0, extra=row if isinstance(row, BadSample) else absent) for path, row in described.items()
+    ]
     return [], parts
 
 
@@ -65,13 +67,13 @@ def _read_metadata(metadata: list[Part], wanted: Wanted) -> dict[str, Any]:
     described: dict[str, Any] = {}
     for part in metadata:
         for place, row in part.reader(part, wanted):
-            name = None if isinstance(row, BadSample) else _take_file_name(row := dict(row), wanted)
-            if name:
+            if isinstance(row, BadSample):
+                described[f"{part.path}, line {place}"] = row
+            elif name := _take_file_name(fields := dict(row), wanted):
                 path = name if name.startswith("/") else f"{posixpath.dirname(part.path)}/{name}"
-                described.setdefault(_key(path), {key: row[key] for key in wanted.columns(list(row))})
+                described.setdefault(_key(path), {key: fields[key] for key in wanted.columns(list(fields))})
             else:
-                cause = row if isinstance(row, BadSample) else f"no file_name among its fields {', '.join(row)}"
-                described[f"{part.path}, line {place}"] = BadSample(str(cause))
+                described[f"{part.path}, line {place}"] = BadSample(f"no file_name among its fields {', '.join(row)}")
     return described
 
 
@@ -119,4 +121,6 @@ def _caption(path: str) -> dict[str, Any]:
         text = read_file(path).decode("utf-8-sig").replace("\r\n", "\n").strip()
         return dict(json.loads(text)) if path.lower().endswith(".json") else {"text": text}
     except (ValueError, TypeError) as error:
-        raise BadSample(f"its caption {posixpath.basename(path)} is not UTF-8 text or a JSON object: {error}") from error
+        raise BadSample(
+            f"its caption {posixpath.basename(path)} is not UTF-8 text or a JSON object: {error}"
+        ) from error

@@ -2,6 +2,7 @@
 
 import os
 import re
+from unittest import mock
 
 from actors.contracts.errors import UsageError
 from actors.prepare.pieces import File, Part, Rows, Wanted
@@ -28,9 +29,9 @@ def find(text: str, wanted: Wanted, piece_bytes: int) -> tuple[list[File], list[
     datasets.disable_progress_bars()
     try:
         revision = HfApi().dataset_info(match["repo"]).sha
-        dataset = datasets.load_dataset(
-            match["repo"], match["config"] or None, split=match["split"] or "train", streaming=True, revision=revision
-        )
+        which = {"name": match["config"] or None, "split": match["split"] or "train", "revision": revision}
+        with mock.patch.object(datasets.config, "USE_PARQUET_EXPORT", False):  # it asks a second host, beside the hub
+            dataset = datasets.load_dataset(match["repo"], streaming=True, **which)
     except Exception as error:
         raise UsageError(
             f"{text} is not a path here, and the Hugging Face Hub did not give it as a data set: {error}\n"

@@ -21,7 +21,9 @@ def shard_paths(index_path: str) -> list[str]:
     paths = []
     for shard in json.loads(storage.read(index_path))["shards"]:
         raw = f"{folder}/{shard['raw_data']['basename']}"
-        paths.append(f"{folder}/{shard['zip_data']['basename']}" if shard["zip_data"] and not storage.exists(raw) else raw)
+        paths.append(
+            f"{folder}/{shard['zip_data']['basename']}" if shard["zip_data"] and not storage.exists(raw) else raw
+        )
     return paths
 
 

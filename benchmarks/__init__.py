@@ -1,0 +1,1 @@
+"""Benchmarks that anyone can rerun. docs/performance.md has their results."""

@@ -1,0 +1,107 @@
+"""The shared transforms and the built-in models."""
+
+import io
+import pickle
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from tokenizers import BertWordPieceTokenizer, Tokenizer
+from torchvision.transforms import functional
+
+from actors.contracts.manifest import open_prepared
+from actors.prepare.sample import documents, picture
+from actors.workloads import image_text, images, models, text, tokens
+
+FRAGMENTS = [
+    " ba",
+    "ke",
+    "do.",
+    " ",
+    "   ",
+    "\n\n",
+    "'ll",
+    "'",
+    "l",
+    "<|endoftext|>",
+    "<|",
+    "漢字",
+    "🙂",
+    "123",
+    "x" * 40,
+    "[SEP]",
+]
+
+
+@pytest.fixture(scope="module", params=["byte-level", "word-piece"])
+def tokenizer_file(request, tokenizer, tmp_path_factory):
+    if request.param == "byte-level":
+        return f"{tokenizer}/tokenizer.json"
+    trained = BertWordPieceTokenizer()
+    trained.train_from_iterator(documents(50), 300, show_progress=False)
+    BertWordPieceTokenizer(trained.get_vocab()).save(file := str(tmp_path_factory.mktemp("bert") / "tokenizer.json"))
+    return file
+
+
+@given(
+    st.lists(st.sampled_from(FRAGMENTS), min_size=20, max_size=200).map("".join), st.integers(3, 24), st.integers(1, 90)
+)
+def test_cutting_first_gives_the_tokens_of_the_whole_text(tokenizer_file, document, seq_len, first_guess):
+    whole = Tokenizer.from_file(tokenizer_file)
+    whole.enable_truncation(seq_len)
+    pipeline = text.TextPipeline(tokenizer_file, 0, seq_len)
+    pipeline._chars = first_guess
+    assert pipeline.encode(document) == whole.encode(document).ids
+
+
+def test_what_is_cut_off_is_not_tokenised(tokenizer_file):
+    pipeline, lengths = text.TextPipeline(tokenizer_file, 0, 128), []
+    real = pipeline._tokenizer
+    encode = lambda part, **how: lengths.append(len(part)) or real.encode(part, **how)  # noqa: E731
+    pipeline._tokenizer = SimpleNamespace(encode=encode, post_process=real.post_process)
+    assert pipeline.transform({"id": 0, "text": " ".join(documents(500))})["attention_mask"].all()
+    assert sum(lengths) < 4000
+
+
+@given(st.integers(0, 50), st.integers(8, 700), st.integers(8, 700), st.randoms(use_true_random=False))
+def test_the_crop_is_within_2_levels_of_pillows(seed, height, width, rng):
+    data = picture(seed, height, width)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(images, "random", rng)
+        box = images.random_box(height, width)
+    expected = functional.pil_to_tensor(functional.resized_crop(Image.open(io.BytesIO(data)), *box, [224, 224]))
+    assert (images.resized_crop(data, box).int() - expected).abs().max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("modality", "module", "model"),
+    [
+        ("text", text, models.Gpt2),
+        ("tokens", tokens, models.Gpt2),
+        ("images", images, models.Resnet18),
+        ("image+text", image_text, models.Clip),
+    ],
+)
+def test_each_model_trains_all_its_weights_on_its_batch(data_dir, modality, module, model):
+    """DDP needs a gradient for every weight."""
+    data = open_prepared(f"{data_dir}/{modality}")
+    batch = pickle.loads(pickle.dumps(module.pipeline(data, 16))).example(2)
+    for built in (model(SimpleNamespace(prepared=data)), models.Tiny(None)):
+        loss = built(batch)
+        loss.backward()
+        assert loss.isfinite()
+        assert all(weight.grad is not None for weight in built.parameters())
+
+
+def test_gpt2_has_the_same_loss_in_chunks_and_ignores_padding(monkeypatch):
+    model = models.Gpt2(SimpleNamespace(prepared=None)).eval()
+    ids = torch.tensor(np.random.default_rng(0).integers(0, 1000, (4, 8)))
+    batch = {"input_ids": ids, "attention_mask": torch.arange(8).expand(4, 8) < 6}
+    expected = model({"input_ids": ids[:, :6]}).item()
+    monkeypatch.setattr(models.Gpt2, "_TOKENS_KEPT", 16)
+    monkeypatch.setattr(models.Gpt2, "_LOGITS_AT_ONCE", 5)
+    assert model(batch).item() == pytest.approx(expected, rel=1e-4)
