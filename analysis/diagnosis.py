@@ -44,7 +44,7 @@ def diagnose(record: TrialRecord, times: list[Timing], cpu_seconds: float | None
     waits = [sum(by_epoch) for by_epoch in zip(*(t.wait_seconds for t in times), strict=True)]
     has_step = record.step.kind != "none"
     step_seconds = over(max, (rank.step_alone_seconds for rank in record.ranks))
-    step_alone = ratio(samples / sum(t.steps for t in times), step_seconds)
+    step_alone = ratio(samples / sum(t.steps for t in times), step_seconds) if record.has_device else None
     alone, cold = _rate(record.alone.get("warm")), _rate(record.alone.get("cold"))
     if not has_step and alone is None and record.cache != "cold":
         alone = samples / seconds
@@ -68,7 +68,7 @@ def diagnose(record: TrialRecord, times: list[Timing], cpu_seconds: float | None
             f"{shares['hand-over']:.0%} hand-over"
         )
 
-    speedup = ratio(seconds, seconds - stall) if has_step else None
+    speedup = ratio(seconds, seconds - stall) if record.has_device else None
     cores = cpu_seconds / samples * step_alone / len(waits) if cpu_seconds and step_alone else None
     facts = [
         step_alone and f"The step alone could take {step_alone:,.0f} samples/s",

@@ -105,7 +105,7 @@ def _add_figures(trial: Trial, record: TrialRecord) -> None:
     figures = trial.figures = _speed(times, unique)
     stall = figures["data_stall_pct"]
     figures |= {
-        "accelerator_util_pct": None if record.step.kind == "none" or stall is None else 100 - stall,
+        "accelerator_util_pct": 100 - stall if record.has_device and stall is not None else None,
         "first_epoch_samples_per_sec": trial.epochs[0]["samples_per_sec"],
         "later_epochs_samples_per_sec": ratio(sum(t.samples for t in times[1:]), sum(t.seconds for t in times[1:])),
         "build_sec": max(rank.build_seconds for rank in record.ranks),

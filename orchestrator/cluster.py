@@ -3,10 +3,14 @@
 import json
 import logging
 import os
+import secrets
+import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -29,7 +33,6 @@ _DRIVER_ENV = {
 }
 STAY_ON_THIS_MACHINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray finds its own address by way of a public one
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _EMBEDDED_ENV = STAY_ON_THIS_MACHINE | {
@@ -67,8 +70,6 @@ def connect() -> Iterator[None]:
 
 
 def _join(address: str, options: dict[str, Any]) -> None:
-    import socket
-
     import ray
 
     remedy = "Submit with `ray job submit`, or unset RAY_ADDRESS to run on this machine alone."
@@ -87,31 +88,40 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     import ray
     from ray._private import node, ray_constants
 
-    os.environ["FEEDBENCH_EMBEDDED_RAY"] = "1"
+    # A token of its own keeps the machine's other users out, and leaves ~/.ray alone.
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    (tokens := ray._raylet.AuthenticationTokenLoader.instance()).reset_cache()
+    stack.callback(tokens.reset_cache)
     # Not the usual temporary folder: on macOS its name is too long for a socket's.
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fb", dir=parent, ignore_cleanup_errors=True))
+    os.makedirs(parent, exist_ok=True)
+    folder = os.environ["FEEDBENCH_EMBEDDED_RAY"] = tempfile.mkdtemp(prefix="fb", dir=parent)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), folder]
+    janitor = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True))
+    earlier = psutil.Process().children()
+
+    def name_rays_processes() -> None:
+        assert janitor.stdin
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child not in earlier and child.name() == "raylet":
+                    janitor.stdin.write(b"".join(b"%d\n" % process.pid for process in child.children()))
+
+    stack.callback(ray.shutdown)  # which returns while workers and agents are still leaving
+    stack.callback(name_rays_processes)
     stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
-    stack.callback(_stop_embedded, set(psutil.Process().children()))
     # Even without a dashboard Ray starts its server, which asks the clouds' metadata addresses, and an autoscaler.
     with mock.patch.multiple(node.Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT):
         ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, **options)
+    name_rays_processes()
 
 
-def _stop_embedded(earlier: set[psutil.Process]) -> None:
-    """ray.shutdown() returns while workers and agents are still leaving."""
-    import ray
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Within Ray's own folder, so that it goes with that even if the driver is killed."""
+    from ray._private import worker
 
-    started = [child for child in psutil.Process().children() if child not in earlier]
-    processes = []
-    for child in started:
-        with suppress(psutil.Error):
-            if child.name() == "raylet":
-                processes += child.children(recursive=True)
-    ray.shutdown()
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
+    parent = worker.global_worker.node.get_session_dir_path()
+    return tempfile.TemporaryDirectory(prefix="feedbench-", dir=parent, ignore_cleanup_errors=True)
 
 
 def for_ranks() -> dict[str, str]:

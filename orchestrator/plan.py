@@ -15,7 +15,7 @@ from actors.contracts.errors import UsageError
 from actors.contracts.manifest import Prepared
 from actors.contracts.names import FORMATS, Format
 from actors.contracts.reference import Reference
-from actors.contracts.trial import OWN_DATA, Cell, Step, TrialSpec
+from actors.contracts.trial import OWN_DATA, TINY_MODEL, Cell, Step, TrialSpec
 from actors.loaders import BUILT_IN, DEFAULT_LOADERS
 from analysis.text import count
 from orchestrator import datasets, options, references
@@ -98,7 +98,7 @@ class Plan:
                 )
             return references.resolve(model, "--model")
         for name, full in workloads.FULL_MODELS.items():
-            if name in self.data and model not in (workloads.TINY_MODEL, full):
+            if name in self.data and model not in (TINY_MODEL, full):
                 raise UsageError(f"the model {model} does not take {name} data. Use {full}, or leave --model out.")
         return None
 
@@ -106,7 +106,7 @@ class Plan:
         if not self.step.has_model:
             return None
         full: dict[Any, str] = workloads.FULL_MODELS
-        name = self.job.model or (full[dataset] if on_gpu else workloads.TINY_MODEL)
+        name = self.job.model or (full[dataset] if on_gpu else TINY_MODEL)
         return self._user_model or Reference(label=name, source="actors.workloads.models", name=name.capitalize())
 
     def _shapes(self) -> Iterator[tuple[int, int]]:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import tempfile
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator
@@ -18,6 +17,7 @@ from actors.contracts.trial import TrialSpec
 from actors.train.trial_task import Venue
 from actors.train.tune_trial import TuneTrial
 from analysis.trials import Trial
+from orchestrator import cluster
 
 # Yields the trials of a round, which may run side by side, and is sent their results.
 Schedule = Generator[list[TrialSpec], list[Trial], None]
@@ -76,7 +76,7 @@ def sweep(
     trainable = tune.with_resources(tune.with_parameters(TuneTrial, venue=venue, data=data), bundle)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with (
-        tempfile.TemporaryDirectory(prefix="feedbench-", ignore_cleanup_errors=True) as scratch,
+        cluster.scratch_folder() as scratch,
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
     ):

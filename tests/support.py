@@ -4,11 +4,10 @@ import io
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from PIL import Image
 from actors.contracts.context import Declaration
 from actors.contracts.record import Hardware, NodeRecord, RankEpoch, RankRecord, RunRecord, TrialRecord, save_trial
 from actors.contracts.trial import Cell, Step
+from benchmarks.local_cluster import kill_tree
 from orchestrator import run_folder
 from orchestrator.job import Job
 
@@ -67,11 +67,6 @@ def by_function(cells):
     return {cell["loader"].rpartition(":")[2]: cell for cell in cells}
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -89,14 +84,6 @@ def needs(program):
     """In CI a missing program is an error, so that a broken install cannot pass as a skip."""
     missing = not shutil.which(program) and not os.environ.get("CI")
     return pytest.mark.skipif(missing, reason=f"{program} is not installed: see .ci/run")
-
-
-def kill_tree(process):
-    with suppress(psutil.Error):
-        for member in [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]:
-            with suppress(psutil.Error):
-                member.send_signal(signal.SIGKILL)
-    process.wait()
 
 
 @contextmanager
@@ -118,6 +105,23 @@ def marked_processes(mark):
         if is_ours and info["status"] != psutil.STATUS_ZOMBIE and process.pid != os.getpid():
             found.append(info["cmdline"])
     return found
+
+
+@contextmanager
+def chromium(width=1280):
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "disable-sync", *["no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        yield browser
 
 
 def epoch_of(batches, workers=0, declared=None, stopped="drained", wait=0.001, step=0.01, **more):

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import kill_tree, stored, until, write_jsonl
+from support import marked_processes, stored, until, write_jsonl
 
 import feedbench
 from actors.contracts.manifest import open_prepared
@@ -160,15 +159,11 @@ def test_a_killed_prepare_leaves_the_earlier_one_and_its_rerun_skips_finished_sh
     before = snapshot()
     write_jsonl("b.jsonl", map(str, range(3000)))
     command = f"feedbench prepare --input b.jsonl --shards 1500 --formats mds --tokenizer {tokenizer}"
-    process = subprocess.Popen(
-        command.split(),
-        stderr=subprocess.DEVNULL,
-        env=os.environ | {"RAY_TMPDIR": (tmp := f"/tmp/fb{os.getpid()}")},
-        preexec_fn=lambda: os.makedirs(tmp, exist_ok=True),
-    )
+    process = subprocess.Popen(command.split(), stderr=subprocess.DEVNULL)
     until(Path("data-output/.text.partial/done/shard-3.json").exists)
-    kill_tree(process)
-    shutil.rmtree(tmp)
+    process.kill()
+    process.wait()
+    until(lambda: not marked_processes(os.getcwd()))
     assert snapshot() == before
     finished = Path("data-output/.text.partial/new/mds/shard.00003.mds").stat().st_mtime_ns
     prepared = prepare(input="b.jsonl", shards=1500, formats="mds")

@@ -13,7 +13,7 @@ from actors.contracts.base import Frozen
 from actors.contracts.context import Declaration
 from actors.contracts.errors import UsageError
 from actors.contracts.manifest import Prepared
-from actors.contracts.trial import Cell, Step, TrialSpec, trial_name
+from actors.contracts.trial import TINY_MODEL, Cell, Step, TrialSpec, trial_name
 
 RECORD_VERSION = 1
 RUN_FILE = "run.json"
@@ -158,6 +158,11 @@ class TrialRecord(Frozen):
     @property
     def name(self) -> str:
         return trial_name(self.cell, self.repeat, self.screening)
+
+    @property
+    def has_device(self) -> bool:
+        """Whether the step is an accelerator's, or stands for one. The tiny model only keeps DDP in the loop."""
+        return self.step.kind != "none" and self.model != TINY_MODEL
 
     @classmethod
     def of(cls, spec: TrialSpec, seconds: float, **facts: Any) -> "TrialRecord":

@@ -7,6 +7,7 @@ from actors.contracts.manifest import Prepared
 from actors.contracts.reference import Reference
 
 OWN_DATA = "own"
+TINY_MODEL = "tiny"
 
 
 class Cell(Frozen):

@@ -56,6 +56,13 @@ def read_host(gpus: list[GpuReading]) -> Reading:
     )
 
 
+def _is_fork_server(process: psutil.Process) -> bool:
+    """A fork server leads its session's first process group, and each rank has a group of its own."""
+    with suppress(OSError):
+        return os.getpgid(process.pid) == os.getsid(process.pid)
+    return False
+
+
 class TrialProcesses:
     """The ranks with their workers, and the Ray workers that they set going, which are children of the raylet.
 
@@ -68,7 +75,8 @@ class TrialProcesses:
         for process in self._raylet.children():
             with suppress(psutil.Error):
                 if not process.name().startswith("ray::IDLE"):
-                    self._others |= {process, *process.children()}  # such as a Train worker and its fork server
+                    servers = [child for child in process.children(recursive=True) if _is_fork_server(child)]
+                    self._others |= {process, *servers}
         self._ray_workers: dict[psutil.Process, float] = {}
         self._stopped = threading.Event()
 

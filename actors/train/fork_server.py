@@ -170,6 +170,7 @@ def serve(owner: Connection) -> None:
     except (EOFError, ConnectionError):
         pass
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for child in children.values():
             child.stop("now")
 
@@ -187,16 +188,31 @@ def _obey(command: Start | Stop, children: dict[tuple[str, int], Child], owner: 
         owner.send(Result(*key, error=f"its process could not be started: {error}"))
 
 
+def _stand_in_front(descriptor: int) -> None:
+    """Returns in a child. A Ray worker kills its own children when it dies, and the server must outlive it to clean up.
+
+    The parent stays only to do the same should the server itself be killed.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if server := os.fork():
+        os.close(descriptor)
+        os.waitpid(server, 0)
+        for pid in psutil.pids():
+            with suppress(OSError):
+                if pid > 0 and pid != os.getpid() and os.getsid(pid) == os.getpid():
+                    os.kill(pid, signal.SIGKILL)
+        os._exit(0)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+
+
 def main() -> None:
     descriptor, *modules = sys.argv[1:]
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    for module in ("actors.train.rank", *modules):
-        with suppress(Exception):  # the trial that needs it will meet the error, and report it
-            importlib.import_module(module)
-    gc.freeze()  # or every child's collector would walk, and so copy, all that was imported
-    serve(Connection(int(descriptor)))
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()
+    _stand_in_front(int(descriptor))
+    try:
+        for module in ("actors.train.rank", *modules):
+            with suppress(Exception):  # the trial that needs it will meet the error, and report it
+                importlib.import_module(module)
+        gc.freeze()  # or every child's collector would walk, and so copy, all that was imported
+        serve(Connection(int(descriptor)))
+    finally:
+        os._exit(0)

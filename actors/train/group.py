@@ -9,12 +9,18 @@ from datetime import timedelta
 from typing import Any
 
 import cloudpickle
+import psutil
 import torch
 import torch.distributed as dist
 
 from actors.train.messages import Start
 
 _PATIENCE = timedelta(days=7)  # the conductor decides when a trial has stalled, and knows which rank to blame
+
+
+def _interface(address: str) -> str | None:
+    wanted = "127.0.0.1" if address.startswith("127.") else address
+    return next((name for name, own in psutil.net_if_addrs().items() if wanted in [a.address for a in own]), None)
 
 
 def join_group(start: Start) -> torch.device:
@@ -29,6 +35,10 @@ def join_group(start: Start) -> torch.device:
     if start.spec.use_gpu:
         device = torch.device("cuda", seat.local_rank)
         torch.cuda.set_device(device)
+    if interface := _interface(seat.address if start.meeting_point else "127.0.0.1"):
+        os.environ.setdefault(
+            "GLOO_SOCKET_IFNAME", interface
+        )  # or gloo looks up the host's name, which may be loopback
     store: dist.Store
     if start.meeting_point:
         listener = (
@@ -36,7 +46,6 @@ def join_group(start: Start) -> torch.device:
         )  # torch's would take all addresses
         store = dist.TCPStore(host, port, ranks, not start.rank, _PATIENCE, master_listen_fd=listener)
     else:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         store = dist.FileStore(f"{tempfile.gettempdir()}/ranks", ranks)
         store.set_timeout(_PATIENCE)
     backend = "cpu:gloo,cuda:nccl" if start.spec.use_gpu else "gloo"

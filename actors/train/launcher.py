@@ -1,6 +1,7 @@
 """The owner's end of a fork server."""
 
 import os
+import signal
 import subprocess
 import sys
 from multiprocessing import Pipe
@@ -46,10 +47,11 @@ class Launcher:
             while self._connection.poll(0 if events else timeout):
                 events.append(self._connection.recv())
         except (EOFError, OSError):
-            events.append(Lost(f"the process that forks the ranks ended with status {self._process.wait()}"))
+            events.append(Lost("the process that forks the ranks was killed"))
         return events
 
     def close(self) -> None:
-        self._process.terminate()
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGTERM)
         self._process.wait()
         self._connection.close()

@@ -23,6 +23,7 @@ class Seat:
     node: int = 0
     local_rank: int = 0
     local_ranks: int = 1
+    address: str = "127.0.0.1"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -236,9 +237,10 @@ def _time_transform(data: Prepared | None, pipeline: Pipeline) -> float | None:
 
 def describe(error: BaseException, start: Start) -> str:
     """An error in one line, with the place in the user's code where that has one."""
-    lines = [line for line in str(error).strip().splitlines() if line.strip()] or [""]
-    in_worker = lines[0].startswith("Caught ") or type(error).__name__.startswith("RayTaskError")
-    text = lines[-1] if in_worker else f"{type(error).__name__}: {lines[0]}".removesuffix(": ")
+    # An error from a DataLoader's or Ray's worker has that worker's traceback in its text, and the cause below it.
+    relayed = re.findall(r'^  File "[^\n]*\n(?: [^\n]*\n)*(\S[^\n]*)', str(error), re.MULTILINE)
+    first_line = str(error).strip().partition("\n")[0]
+    text = relayed[-1] if relayed else f"{type(error).__name__}: {first_line}".removesuffix(": ")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return f"out of memory at batch size {start.spec.cell.batch_size}: {text[:300]}"
     theirs = {part.source for part in (start.spec.loader, start.spec.model, start.spec.transform) if part}

@@ -44,7 +44,8 @@ class _ClusterCrew:
         self.live: tuple[float, list[Beat]] | None = None
 
     def seat(self, rank: int) -> Seat:
-        return Seat(*divmod(rank, self._per_node), self._per_node)
+        node, local_rank = divmod(rank, self._per_node)
+        return Seat(node, local_rank, self._per_node, self._stations[node].address)
 
     def meeting_point(self) -> tuple[str, int] | None:
         if len(self._stations) == 1:

@@ -1,6 +1,7 @@
 """One module for each kind of data. Each has `pipeline(data, seq_len)` and the models that it can feed."""
 
 from actors.contracts.names import Modality
+from actors.contracts.trial import TINY_MODEL
 
 MODULES: dict[Modality, str] = {
     "text": "actors.workloads.text",
@@ -9,7 +10,6 @@ MODULES: dict[Modality, str] = {
     "image+text": "actors.workloads.image_text",
 }
 FULL_MODELS: dict[Modality, str] = {"text": "gpt2", "tokens": "gpt2", "images": "resnet18", "image+text": "clip"}
-TINY_MODEL = "tiny"
 
 # What the built-in models import, so that it can be imported once for all trials.
 MODEL_IMPORTS = {

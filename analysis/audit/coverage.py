@@ -139,7 +139,7 @@ class Coverage:
         if len(strangers):
             examples = self._named(np.unique(strangers[:1000])[:_EXAMPLES].tolist())
             message = (
-                f"{count(len(strangers), 'sample')} in epoch {self.number} had ids outside 0 to {self.samples - 1:,}: "
+                f"{count(len(strangers), 'sample')} in epoch {self.number} had ids beyond the {self.samples:,} rows: "
                 f"{examples}, from {self._sources(lambda codes: (codes < 0) | (codes >= span))}"
             )
         else:

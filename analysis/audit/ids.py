@@ -31,19 +31,25 @@ def interpret(arrays: list[np.ndarray], samples: int, own_data: bool) -> Ids:
     arrays = [array for array in arrays if len(array)]
     if any(array.dtype.kind == "S" for array in arrays):
         return _interpret_strings(arrays, samples, own_data)
-    plain = Ids(lambda ids: ids, int, in_stored_order=True, known=True, span=samples)
+
+    def numbered_from(first: int) -> Ids:
+        codes = (lambda ids: ids - first) if first else (lambda ids: ids)
+        return Ids(codes, lambda code: code + first, in_stored_order=True, known=not first, span=samples)
+
     if not own_data or not arrays:
-        return plain
+        return numbered_from(0)
     lowest, highest = min(int(array.min()) for array in arrays), max(int(array.max()) for array in arrays)
     if lowest >= 0 and highest < samples:
-        return plain
-    if highest - lowest < samples:  # numbered from 1, or from some other start
-        return Ids(lambda ids: ids - lowest, lambda code: code + lowest, True, known=False, span=samples)
+        return numbered_from(0)
+    if highest - lowest < samples:
+        return numbered_from(lowest)
     distinct = np.unique(np.concatenate([np.unique(array) for array in arrays]))
-    inside = (distinct >= 0) & (distinct < samples)
-    near = (distinct >= samples) & (distinct < 1.25 * samples)  # row numbers with some rows filtered out reach here
-    if inside.sum() >= 0.9 * samples and (len(distinct) > samples or not near.any()):
-        return plain
+    first = int(0 not in distinct and samples in distinct)
+    inside = np.count_nonzero((distinct >= first) & (distinct < first + samples))
+    near = np.count_nonzero((distinct >= first + samples) & (distinct < 1.25 * samples + 2))
+    # Row numbers and a few strays. Rows that were filtered out would let the others reach a little past the end.
+    if inside == samples or (inside >= 0.9 * samples and not near):
+        return numbered_from(first)
     return _labels(distinct, in_stored_order=highest - lowest < 2 * samples)
 
 

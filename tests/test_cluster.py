@@ -1,0 +1,226 @@
+"""A real cluster on loopback: a head without a GPU, and two nodes with two logical GPUs each."""
+
+import json
+import re
+import shutil
+import subprocess
+import time
+import urllib.parse
+import urllib.request
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+import pytest
+from support import ROOT, chromium, listens, needs, own, running, until
+
+import feedbench
+from actors.contracts.record import finished_trials, load_trial
+from analysis import grafana
+from benchmarks.local_cluster import HEAD, LocalCluster, free_port
+
+WORKERS = ("127.0.0.2", "127.0.0.4")
+GPU_NODE = ("--num-cpus=2", "--num-gpus=2")
+WITH_FAKE_GPU = {"PYTHONPATH": str(ROOT / "tests/fake_nvml")}
+QUICK_TO_NOTICE = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "5000"}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster("--num-cpus=1", environment=WITH_FAKE_GPU | QUICK_TO_NOTICE) as started:
+        for address in WORKERS:
+            started.add(address, *GPU_NODE)
+        yield started
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """What a user submits: the tracked files."""
+    folder = tmp_path_factory.mktemp("project")
+    for name in ("actors", "analysis", "orchestrator", "jobs"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "feedbench.py", folder)
+    return folder
+
+
+def finish(job, status=0):
+    output = job.communicate(timeout=250)[0]
+    assert job.returncode == status, output
+    return output
+
+
+def get(url, token=None):
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
+    with urllib.request.urlopen(request, timeout=30) as response:
+        return response.read().decode()
+
+
+def state(cluster, kind):
+    return json.loads(get(f"{cluster.dashboard}/api/v0/{kind}?limit=9999", cluster.token))["data"]["result"]["result"]
+
+
+def assert_nothing_is_left(cluster):
+    def left():
+        groups = [group for group in state(cluster, "placement_groups") if group["state"] != "REMOVED"]
+        actors = [a["class_name"] for a in state(cluster, "actors") if a["state"] == "ALIVE"]
+        servers = [p for p in psutil.process_iter(["cmdline"]) if "fork_server" in " ".join(p.info["cmdline"] or ())]
+        return groups + servers + [name for name in actors if re.search("Sampler|Switch|Train|Cleaner", name)]
+
+    until(lambda: not left(), 40)
+
+
+def trials(output_dir):
+    folder = feedbench.report(output_dir).folder
+    return [load_trial(folder, name) for name in finished_trials(folder)]
+
+
+def places(record):
+    return {node.hardware.address for node in record.nodes}
+
+
+def holding(folder, **more):
+    """A job file whose trials wait for the file `go`."""
+    job = {
+        "loader": own("waits_for_a_file"),
+        "samples": 240,
+        "batch_size": 8,
+        "num_workers": 1,
+        "epochs": 1,
+        "repeats": 1,
+    }
+    folder.mkdir(exist_ok=True)
+    job |= {"options": {"folder": str(folder)}, "output_dir": str(folder / "out")}
+    (folder / "job.yaml").write_text(json.dumps(job | more))
+    return "python", "jobs/benchmark.py", folder / "job.yaml"
+
+
+def test_prepare_and_a_sweep_through_ray_job_submit(cluster, project):
+    output = finish(
+        cluster.submit("python", "jobs/prepare_dataset.py", "--formats", "parquet", "webdataset", folder=project)
+    )
+    assert "on 5 cores" in output
+    grid = "--loader", "webdataset", "ray", "--ranks", 2, 4, "--num-workers", 1, "--step", "sleep:20"
+    finish(cluster.submit("python", "jobs/benchmark.py", *grid, "--smoke-test", "--repeats", 2, folder=project))
+
+    records = trials(cluster.home / "feedbench/results/raw")  # a relative path left the job's temporary copy
+    assert [record.error for record in records] == [None] * 8
+    assert {frozenset(places(r)) for r in records if r.cell.ranks == 4} == {frozenset(WORKERS)}
+    assert {address for r in records if r.cell.ranks == 2 for address in places(r)} == set(WORKERS)
+    spans = [(places(r), r.nodes[0].readings[0].time, r.nodes[0].readings[-1].time) for r in records]
+    for index, (nodes, start, end) in enumerate(spans):
+        assert not any(nodes & others and start < b and a < end for others, a, b in spans[:index])
+    assert {cell["verdict"] for cell in feedbench.report(cluster.home / "feedbench/results/raw").cells} == {"pass"}
+
+    addresses = {node["node_id"]: node["node_ip"] for node in state(cluster, "nodes")}
+    tasks, nodes_by_job = state(cluster, "tasks"), {}
+    for task in tasks:
+        if task["name"].startswith("ReadParquet") and task["node_id"]:
+            nodes_by_job.setdefault(task["job_id"], set()).add(addresses[task["node_id"]])
+    assert sorted(map(len, nodes_by_job.values()))[:2] == [1, 1]
+    assert HEAD not in set().union(*nodes_by_job.values())
+    assert {addresses[task["node_id"]] for task in tasks if task["name"] == "make_shard"} == {HEAD, *WORKERS}
+    assert [task["state"] for task in tasks if task["name"] == "webdataset-text-bs64-w1-ranks2"] == ["FINISHED"] * 2
+    assert_nothing_is_left(cluster)
+
+
+@needs("chromium")
+def test_the_dashboard_lists_trials_by_name(cluster):
+    job = next(task["job_id"] for task in state(cluster, "tasks") if task["name"].startswith("webdataset-text"))
+    with chromium(1500) as browser:
+        browser.execute_cdp_cmd("Network.enable", {})
+        browser.execute_cdp_cmd(
+            "Network.setExtraHTTPHeaders", {"headers": {"Authorization": f"Bearer {cluster.token}"}}
+        )
+        browser.get(f"{cluster.dashboard}/#/jobs/{job}")
+        until(lambda: "webdataset-text-bs64-w1-ranks2" in browser.page_source, 60)
+        browser.save_screenshot("dashboard.png")
+
+
+@needs("prometheus")
+def test_two_sweeps_keep_to_their_own_nodes_and_every_panel_has_data(cluster, project, tmp_path):
+    gateway, prometheus = free_port(), free_port()
+    config = (ROOT / "monitoring/prometheus.yml").read_text().replace("localhost:9091", f"127.0.0.1:{gateway}")
+    Path("prometheus.yml").write_text(config.replace("/tmp/ray", f"{cluster.home}/ray"))
+
+    def series(expression):
+        query = urllib.parse.quote(expression.replace("$loader", ".*").replace("$dataset", ".*"))
+        return json.loads(get(f"http://127.0.0.1:{prometheus}/api/v1/query?query={query}"))["data"]["result"]
+
+    with (
+        running("prometheus-pushgateway", f"--web.listen-address=127.0.0.1:{gateway}", "--persistence.file="),
+        running(
+            "prometheus",
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=tsdb",
+            f"--web.listen-address=127.0.0.1:{prometheus}",
+        ),
+    ):
+        until(lambda: listens(gateway) and listens(prometheus))
+        first = cluster.submit(*holding(tmp_path / "a", pushgateway=f"127.0.0.1:{gateway}"), folder=project)
+        second = cluster.submit(
+            *holding(tmp_path / "b", pushgateway=f"127.0.0.1:{free_port()}", batch_size=4), folder=project
+        )
+        began = [until(lambda name=name: list((tmp_path / name).glob("began-*")))[0] for name in "ab"]
+        assert until(began[0].read_text) != until(began[1].read_text)
+
+        shipped = json.loads((ROOT / "monitoring/grafana-dashboard.json").read_text())
+        assert shipped == grafana.dashboard()
+        for panel in shipped["panels"]:  # one sweep is seen through the gateway, the other through Ray alone
+            until(
+                lambda panel=panel: {s["metric"]["node"] for s in series(panel["targets"][0]["expr"])} == set(WORKERS),
+                60,
+            )
+        (pushed,) = series("gpu_util_pct")
+        assert (pushed["value"][1], pushed["metric"]["gpu"], pushed["metric"]["batch_size"]) == ("73", "0", "8")
+
+        for name in "ab":
+            (tmp_path / name / "go").touch()
+        assert (finish(first).count("No Pushgateway"), finish(second).count("No Pushgateway")) == (0, 1)
+        assert "feedbench" not in get(f"http://127.0.0.1:{gateway}/metrics")
+        until(lambda: not series(grafana.query("cpu_util_pct")), 60)
+    assert [[record.cell.ranks for record in trials(tmp_path / name / "out")] for name in "ab"] == [[2], [2]]
+
+
+def test_a_grid_that_cannot_fit_and_a_path_that_a_node_cannot_see(cluster, tmp_path):
+    def refusal(*arguments):
+        env = cluster.env | {"RAY_ADDRESS": cluster.address}
+        result = subprocess.run(["feedbench", "run", *map(str, arguments)], env=env, capture_output=True, text=True)
+        assert result.returncode == 2, result.stderr
+        return result.stderr
+
+    assert "ranks=6 needs 6 GPUs" in refusal("--ranks", 6)
+    # Each process sees its own folder there, as each node would see its own disk.
+    unseen = refusal("--loader", own("sound"), "--samples", 240, "--output-dir", "/proc/self/cwd/out")
+    assert re.search(r"the node 127.0.0.[24] cannot take part: it cannot see /proc/self/cwd/out", unseen)
+
+
+def test_a_killed_driver_leaves_nothing(cluster, tmp_path):
+    env = cluster.env | {"RAY_ADDRESS": cluster.address}
+    driver = subprocess.Popen(["feedbench", "run", holding(tmp_path)[-1]], env=env, stderr=subprocess.DEVNULL)
+    until(lambda: list(tmp_path.glob("began-*")))
+    driver.kill()
+    driver.wait()
+    assert_nothing_is_left(cluster)
+
+
+def test_a_lost_nodes_trial_is_tried_again_elsewhere(cluster, project, tmp_path):
+    job = cluster.submit(*holding(tmp_path, repeats=2, ranks=1), folder=project)
+    until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
+    cluster.kill(WORKERS[0])
+    lost = time.time()
+    (tmp_path / "go").touch()
+    assert WORKERS[0] in re.search(r"note: .* lost.*", finish(job))[0]
+    records = trials(tmp_path / "out")
+    assert [(record.error, places(record)) for record in records] == [(None, {WORKERS[1]})] * 2
+    assert max(datetime.fromisoformat(record.timestamp).timestamp() for record in records) > lost
+    assert_nothing_is_left(cluster)
+
+
+def test_the_launcher_file_is_valid():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+    from ruamel.yaml import YAML
+
+    validate_config(prepare_config(config := YAML(typ="safe").load(ROOT / "cluster.yaml")))
+    assert (
+        f"ray=={re.search(r'ray:([0-9.]+)', config['docker']['image'])[1]}" in (ROOT / "requirements.txt").read_text()
+    )
