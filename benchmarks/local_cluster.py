@@ -28,12 +28,13 @@ def kill_tree(process):
 
 
 class LocalCluster:
-    def __init__(self, *head_flags, environment=(), head=HEAD):
+    def __init__(self, *head_flags, environment=(), head=HEAD, port=None):
         self._folder = tempfile.TemporaryDirectory(prefix="fb", dir="/tmp", ignore_cleanup_errors=True)
         self.home = Path(self._folder.name)
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # or the dashboard asks the clouds who it is
-        self.address, self.metrics_port, port = f"{head}:{free_port()}", free_port(), free_port()
+        self.address, self.metrics_port, port = f"{head}:{port or free_port()}", free_port(), free_port()
         self.dashboard, self.token = f"http://127.0.0.1:{port}", secrets.token_hex(16)
+        (self.home / "token").write_text(self.token)
         self.env = {
             **os.environ,
             "HOME": str(self.home),

@@ -9,5 +9,7 @@ scrape_configs:
       - targets: [localhost:9091]
 
   - job_name: ray
+    authorization:
+      credentials_file: ray-token  # beside this file:  ln -s ~/.ray/auth_token monitoring/ray-token
     file_sd_configs:
       - files: [/tmp/ray/prom_metrics_service_discovery.json]

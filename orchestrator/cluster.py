@@ -1,5 +1,6 @@
 """Joining a Ray cluster, or starting a private one."""
 
+import importlib
 import json
 import logging
 import os
@@ -17,6 +18,7 @@ from unittest import mock
 import psutil
 
 from actors.contracts.errors import UsageError
+from orchestrator.settings import in_job_copy
 
 _DRIVER_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -72,6 +74,7 @@ def connect() -> Iterator[None]:
 def _join(address: str, options: dict[str, Any]) -> None:
     import ray
 
+    folder = os.getcwd() if in_job_copy() else None
     remedy = "Submit with `ray job submit`, or unset RAY_ADDRESS to run on this machine alone."
     if "://" in address:
         raise UsageError(f"RAY_ADDRESS={address} is not a node's address: feedbench runs on the cluster. {remedy}")
@@ -82,6 +85,12 @@ def _join(address: str, options: dict[str, Any]) -> None:
         ray.init(address=address, **options)
     except (OSError, ValueError) as error:
         raise UsageError(f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). {remedy}") from error
+    if folder and len(nodes := [node["NodeID"] for node in ray.nodes() if node["Alive"]]) > 1:
+        # Each node now unpacks the job's copy. Where nodes share a machine, that replaces the folder that we are in.
+        unpacked = [ray.remote(lambda: None).options(**on_node(node)).remote() for node in nodes]
+        ray.wait(unpacked, num_returns=len(nodes), timeout=120)
+        os.chdir(folder)
+        importlib.invalidate_caches()
 
 
 def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
@@ -134,5 +143,5 @@ def for_ranks() -> dict[str, str]:
 
 
 def on_node(node_id: str) -> dict[str, Any]:
-    """The options that put a task or an actor on a node, even one whose CPUs are all taken."""
-    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node_id}}
+    """Options for our own helpers: on a node even if its CPUs are taken, and not crowding trials off the dashboard."""
+    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node_id}, "enable_task_events": False}

@@ -1,5 +1,6 @@
 """What each command does with its arguments, what it prints, and its exit status."""
 
+import errno
 import json
 import os
 import sys
@@ -42,6 +43,8 @@ def dispatch(arguments: dict[str, Any]) -> int:
         say(f"error: {error}", "red")
         return 2
     except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise  # not the disk's doing, so the traceback is what will help
         say(f"error: {error}", "red")
         return 1
     except KeyboardInterrupt as interrupt:

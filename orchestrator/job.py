@@ -39,7 +39,7 @@ def label_of(function: str | Callable[..., Any]) -> str:
     return f"{inner.__module__}:{getattr(inner, '__name__', type(inner).__name__)}"
 
 
-Function = Annotated[Any, PlainValidator(_function), PlainSerializer(label_of)]
+Function = Annotated[Any, PlainValidator(_function), PlainSerializer(label_of, when_used="unless-none")]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 

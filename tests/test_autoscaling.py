@@ -7,7 +7,7 @@ import pytest
 from support import own, until
 
 import feedbench
-from benchmarks.local_cluster import LocalCluster
+from benchmarks.local_cluster import LocalCluster, free_port
 
 HEAD_ID = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # the id that this provider expects
 
@@ -19,7 +19,9 @@ def cluster(tmp_path):
         "max_workers": 2,
         "idle_timeout_minutes": 0.05,
         "provider": {
-            "type": "fake_multinode",
+            "type": "external",  # by its own name, it would look for a file that Ray's wheel lacks
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+            "gcs_address": f"127.0.0.1:{(port := free_port())}",
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
@@ -48,7 +50,7 @@ def cluster(tmp_path):
     environment = {"AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     environment |= {"RAY_CLOUD_INSTANCE_ID": HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID}
     flags = "--num-cpus=0", "--include-dashboard=false", f"--autoscaling-config={tmp_path}/autoscaler.json"
-    with LocalCluster(*flags, environment=environment, head="127.0.0.1") as started:
+    with LocalCluster(*flags, environment=environment, head="127.0.0.1", port=port) as started:
         yield started
 
 
@@ -65,7 +67,7 @@ def test_a_sweep_asks_for_its_nodes_waits_a_bounded_time_and_lets_them_go(cluste
     never = run("--gpus-per-node", "8", "--node-timeout", "2")
     assert (never.returncode, "after 2 s the sweep has 0 of the 1 node" in never.stderr) == (2, True), never.stderr
 
-    result = run("--ranks", "2")
+    result = run("--ranks", "2", "--node-timeout", "60")
     assert result.returncode == 0, result.stderr
     assert feedbench.report().cells[0]["epochs"][0]["batches"] == [2, 2]
     assert len(feedbench.report().run.hardware) == 2

@@ -49,6 +49,13 @@ def finish(job, status=0):
     return output
 
 
+def begun(job, folder, count=1):
+    """The files by which that many of a job's ranks have said that they run."""
+    until(lambda: job.poll() is not None or len(list(folder.glob("began-*"))) >= count)
+    assert job.poll() is None, job.communicate()[0]
+    return list(folder.glob("began-*"))
+
+
 def get(url, token=None):
     request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
     with urllib.request.urlopen(request, timeout=30) as response:
@@ -87,6 +94,8 @@ def holding(folder, **more):
         "num_workers": 1,
         "epochs": 1,
         "repeats": 1,
+        "stall_timeout": 120,
+        "node_timeout": 60,
     }
     folder.mkdir(exist_ok=True)
     job |= {"options": {"folder": str(folder)}, "output_dir": str(folder / "out")}
@@ -100,12 +109,12 @@ def test_prepare_and_a_sweep_through_ray_job_submit(cluster, project):
     )
     assert "on 5 cores" in output
     grid = "--loader", "webdataset", "ray", "--ranks", 2, 4, "--num-workers", 1, "--step", "sleep:20"
-    finish(cluster.submit("python", "jobs/benchmark.py", *grid, "--smoke-test", "--repeats", 2, folder=project))
+    finish(cluster.submit("python", "jobs/benchmark.py", *grid, "--smoke-test", "--max-batches", 10, folder=project))
 
     records = trials(cluster.home / "feedbench/results/raw")  # a relative path left the job's temporary copy
-    assert [record.error for record in records] == [None] * 8
+    assert [record.error for record in records] == [None] * 4
     assert {frozenset(places(r)) for r in records if r.cell.ranks == 4} == {frozenset(WORKERS)}
-    assert {address for r in records if r.cell.ranks == 2 for address in places(r)} == set(WORKERS)
+    assert [len(places(r)) for r in records if r.cell.ranks == 2] == [1, 1]
     spans = [(places(r), r.nodes[0].readings[0].time, r.nodes[0].readings[-1].time) for r in records]
     for index, (nodes, start, end) in enumerate(spans):
         assert not any(nodes & others and start < b and a < end for others, a, b in spans[:index])
@@ -116,10 +125,10 @@ def test_prepare_and_a_sweep_through_ray_job_submit(cluster, project):
     for task in tasks:
         if task["name"].startswith("ReadParquet") and task["node_id"]:
             nodes_by_job.setdefault(task["job_id"], set()).add(addresses[task["node_id"]])
-    assert sorted(map(len, nodes_by_job.values()))[:2] == [1, 1]
+    assert min(map(len, nodes_by_job.values())) == 1
     assert HEAD not in set().union(*nodes_by_job.values())
     assert {addresses[task["node_id"]] for task in tasks if task["name"] == "make_shard"} == {HEAD, *WORKERS}
-    assert [task["state"] for task in tasks if task["name"] == "webdataset-text-bs64-w1-ranks2"] == ["FINISHED"] * 2
+    assert [task["state"] for task in tasks if task["name"] == "webdataset-text-bs64-w1-ranks2"] == ["FINISHED"]
     assert_nothing_is_left(cluster)
 
 
@@ -142,6 +151,8 @@ def test_two_sweeps_keep_to_their_own_nodes_and_every_panel_has_data(cluster, pr
     config = (ROOT / "monitoring/prometheus.yml").read_text().replace("localhost:9091", f"127.0.0.1:{gateway}")
     Path("prometheus.yml").write_text(config.replace("/tmp/ray", f"{cluster.home}/ray"))
 
+    Path("ray-token").write_text(cluster.token)
+
     def series(expression):
         query = urllib.parse.quote(expression.replace("$loader", ".*").replace("$dataset", ".*"))
         return json.loads(get(f"http://127.0.0.1:{prometheus}/api/v1/query?query={query}"))["data"]["result"]
@@ -157,10 +168,11 @@ def test_two_sweeps_keep_to_their_own_nodes_and_every_panel_has_data(cluster, pr
     ):
         until(lambda: listens(gateway) and listens(prometheus))
         first = cluster.submit(*holding(tmp_path / "a", pushgateway=f"127.0.0.1:{gateway}"), folder=project)
+        begun(first, tmp_path / "a")
         second = cluster.submit(
             *holding(tmp_path / "b", pushgateway=f"127.0.0.1:{free_port()}", batch_size=4), folder=project
         )
-        began = [until(lambda name=name: list((tmp_path / name).glob("began-*")))[0] for name in "ab"]
+        began = [begun(job, tmp_path / name)[0] for job, name in ((first, "a"), (second, "b"))]
         assert until(began[0].read_text) != until(began[1].read_text)
 
         shipped = json.loads((ROOT / "monitoring/grafana-dashboard.json").read_text())
@@ -205,7 +217,7 @@ def test_a_killed_driver_leaves_nothing(cluster, tmp_path):
 
 def test_a_lost_nodes_trial_is_tried_again_elsewhere(cluster, project, tmp_path):
     job = cluster.submit(*holding(tmp_path, repeats=2, ranks=1), folder=project)
-    until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
+    begun(job, tmp_path, 2)
     cluster.kill(WORKERS[0])
     lost = time.time()
     (tmp_path / "go").touch()

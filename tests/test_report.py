@@ -19,7 +19,7 @@ HOSTILE = '=cmd|"</script><img src=x onerror=document.title=1><a href="https://e
 @pytest.fixture
 def hostile():
     records = [
-        record_of(cell_of(name), rate + repeat, repeat)
+        record_of(cell_of(name), rate + 2 * repeat, repeat)
         for name, rate in ((HOSTILE, 900), ("hf", 10_000))
         for repeat in range(2)
     ]
@@ -34,7 +34,7 @@ def test_names_and_errors_stay_text_in_a_spreadsheet_and_a_terminal(hostile, cap
     assert (rows[0]["loader"], rows[2]["error"]) == (f"'{HOSTILE}", f"'+{HOSTILE}")
     frame = feedbench.load_results()
     assert frame.loader.tolist() == [HOSTILE, "hf", "crashes"]
-    assert frame.samples_per_sec[1] == pytest.approx(float(rows[1]["samples_per_sec"])) == pytest.approx(10_000.5)
+    assert frame.samples_per_sec[1] == pytest.approx(float(rows[1]["samples_per_sec"])) == pytest.approx(10_001)
 
 
 def test_the_command_on_the_page_is_the_same_job():
@@ -78,8 +78,8 @@ def test_the_page_opens_offline_keeps_text_as_text_and_sorts(hostile, width):
             )
             return browser.execute_script(script, heading)
 
-        assert column("samples/s") == ["10,000", "900", "-"]
-        assert column("samples/s") == ["900", "10,000", "-"]
+        assert column("samples/s") == ["10,001", "901", "-"]
+        assert column("samples/s") == ["901", "10,001", "-"]
 
 
 @needs("chromium")

@@ -63,7 +63,9 @@ class TestOnS3:
 
     def test_every_loader_streams_from_it(self, s3):
         places = {"data_dir": "s3://bucket/data", "output_dir": "s3://bucket/results"}
-        results = feedbench.run(all=True, batch_size=20, num_workers=2, epochs=2, repeats=1, step="none", **places)
+        results = feedbench.run(
+            all=True, batch_size=20, num_workers=2, epochs=2, repeats=1, step="none", stall_timeout=30, **places
+        )
         cells = {cell["loader"]: cell for cell in feedbench.report("s3://bucket/results").cells}
         assert {name: cell["error"] or cell["verdict"] for name, cell in cells.items()} == dict.fromkeys(
             ["webdataset", "streaming", "ray", "hf", "hf-map", "litdata"], "pass"

@@ -243,7 +243,7 @@ def _load(kind: type[R], location: str, arrays: str | None) -> R:
             raise UsageError(f"{location} was written by a newer feedbench. Upgrade feedbench to read it.")
         if not arrays:
             return kind.model_validate(fields)
-        with storage.filesystem(arrays).open(arrays, "rb") as file, np.load(file) as members:
+        with np.load(io.BytesIO(storage.read(arrays)) if storage.is_remote(arrays) else arrays) as members:
             return kind.model_validate(fields, context=members)
     except UsageError:
         raise

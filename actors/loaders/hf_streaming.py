@@ -17,6 +17,7 @@ from actors.workloads.pipeline import columns_of
 def from_parquet(files: list[str], cache: str, **settings: Any) -> Any:
     """Unlike load_dataset("parquet"), this tells no server that it was called."""
     datasets.disable_progress_bars()
+    datasets.config.HF_HUB_OFFLINE = False  # no hub is asked, and being offline would forbid S3 too
     return datasets.Dataset.from_parquet([glob.escape(file) for file in files], cache_dir=cache, **settings)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from litdata import StreamingDataLoader, StreamingDataset
+from litdata.streaming import downloader
 
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
@@ -13,6 +14,8 @@ _OWN_OPTIONS = ("item_shuffle_window", "max_pre_download", "max_cache_size")
 
 def make(ctx: LoaderContext) -> Any:
     path, samples = ctx.path("litdata"), ctx.data.manifest.samples
+    if (storage.s3_endpoint() or "").startswith("http://"):  # its S3 client has no setting for a store without TLS
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     drop_last = ctx.drop_last or ctx.world_size > 1  # or the last rank gets all that is left over, and DDP hangs
     dataset = StreamingDataset(
         path,

@@ -12,6 +12,7 @@ import ray.data
 from pyarrow.fs import S3FileSystem
 from ray.data import DataContext, ExecutionResources, FileShuffleConfig
 
+from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
 from actors.workloads.pipeline import Pipeline, columns_of
 
@@ -29,7 +30,7 @@ def _transform(table: Any, pipeline: Pipeline, shuffle: bool) -> Iterator[Any]:
 
 def _filesystem(shard: str) -> Any:
     """Left to itself, Arrow asks Amazon for the bucket's region even where the store is another."""
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    endpoint = storage.s3_endpoint()
     if not (endpoint and shard.startswith("s3://")):
         return None
     return S3FileSystem(endpoint_override=endpoint, region=os.environ.get("AWS_DEFAULT_REGION", "us-east-1"))

@@ -11,7 +11,7 @@ class Downloads:
     def __init__(self, scratch: str) -> None:
         from botocore import parsers
 
-        self._file = Path(scratch, "downloads")
+        self._file = Path(scratch, "bytes-fetched")
         descriptor = os.open(self._file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         parse = parsers.BaseRestParser._parse_non_payload_attrs  # which aiobotocore's parsers share
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+
+.PHONY: setup demo test lint pins
+
+setup: .venv/installed
+
+.venv/installed: requirements.txt setup.cfg
+	$(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet --no-deps -r requirements.txt
+	"$(BIN)/pip" install --quiet --no-deps --no-build-isolation -e .
+	touch $@
+
+# In a folder of its own, so that it neither reads nor replaces your data.
+demo: setup
+	mkdir -p demo
+	cd demo && "$(BIN)/feedbench" run --dataset text images --epochs 1 --repeats 2
+
+test: setup
+	"$(BIN)/pytest"
+
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+# Needs uv. Versions that are already pinned stay, unless setup.cfg rules them out.
+pins:
+	uv pip compile setup.cfg --extra dev --universal --python-version 3.11 --no-header --no-annotate -q -o requirements.txt

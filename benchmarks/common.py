@@ -1,0 +1,74 @@
+"""What the benchmarks share: generated input, and a table row."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from actors.prepare import sample
+
+ROOT = Path(__file__).parents[1]
+WORK = Path(os.environ.get("BENCHMARK_DIR", f"{tempfile.gettempdir()}/feedbench-benchmarks"))
+os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def timed(action, *arguments, **settings):
+    start = time.perf_counter()
+    action(*arguments, **settings)
+    return time.perf_counter() - start
+
+
+def shell(*command, **how):
+    return timed(subprocess.run, list(map(str, command)), check=True, capture_output=True, **how)
+
+
+def tokenizer():
+    """The built-in one, or a folder named by BENCHMARK_TOKENIZER."""
+    if folder := os.environ.get("BENCHMARK_TOKENIZER"):
+        return Path(folder)
+    if not (folder := WORK / "tokenizer").exists():
+        folder.mkdir(parents=True)
+        sample.write_tokenizer(folder)
+    return folder
+
+
+def jsonl(megabytes):
+    """Documents of about 3 KB, with a nested field beside the text."""
+    if not (path := WORK / f"text-{megabytes}.jsonl").exists():
+        WORK.mkdir(parents=True, exist_ok=True)
+        lines = [
+            json.dumps({"text": text, "meta": {"n": n}}) + "\n" for n, text in enumerate(sample.documents(3000, 600, 7))
+        ]
+        block = "".join(lines).encode()
+        with path.open("wb") as file:
+            while (room := megabytes * 10**6 - file.tell()) > 0:
+                file.write(block[: block.find(b"\n", room) + 1 or None])
+    return path
+
+
+def pictures(count, height=480, width=640):
+    """By default JPEGs of about 100 KB, in 10 class folders, with captions."""
+    if not (folder := WORK / f"pictures-{count}-{width}").exists():
+        distinct = [sample.picture(seed, height, width) for seed in range(200)]
+        for number in range(count):
+            (path := folder / f"class{number % 10}/{number:07d}.jpg").parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(distinct[number % 200])
+            path.with_suffix(".txt").write_text(f"picture number {number}")
+    return folder
+
+
+def main(parts):
+    """Runs the parts named on the command line, or all."""
+    WORK.mkdir(parents=True, exist_ok=True)
+    os.chdir(WORK)
+    for part in parts:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            print(f"\n{part.__name__}: {part.__doc__}", flush=True)
+            part()
