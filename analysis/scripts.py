@@ -10,12 +10,17 @@ _HEAD = '''\
 
 import os
 {imports}
+from torch.utils.data import default_collate
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def transform(sample):
     return sample  # your own work on one sample goes here
+
+
+def collate(samples):
+    return default_collate([transform(sample) for sample in samples])
 
 
 def make_loader():
@@ -62,7 +67,7 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             lines += [
                 f"dataset = {_call('wds.WebDataset', 'shards', 'nodesplitter=wds.split_by_node', **shards)}",
                 *[f"dataset = dataset.shuffle({own['shuffle_buffer']})"] * shuffle,
-                f"return {_call('DataLoader', 'dataset.decode().map(transform)', **dropping)}",
+                f"return {_call('DataLoader', 'dataset.decode()', 'collate_fn=collate', **dropping)}",
             ]
         case "streaming":
             imports = ["import tempfile"] * remote + ["from streaming import StreamingDataLoader, StreamingDataset"]
@@ -71,12 +76,8 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             if not remote:
                 place, own["cache_limit"] = [f"local={data.folder + '/mds'!r}"], None
             lines = [
-                "class Transformed(StreamingDataset):",
-                "    def get_item(self, sample_id, retry=7):",
-                "        return transform(super().get_item(sample_id, retry))",
-                "",
-                f"dataset = {_call('Transformed', *place, **order, **own)}",
-                f"return {_call('StreamingDataLoader', 'dataset', **dropping)}",
+                f"dataset = {_call('StreamingDataset', *place, **order, **own)}",
+                f"return {_call('StreamingDataLoader', 'dataset', 'collate_fn=collate', **dropping)}",
             ]
         case "ray":
             imports = ["import ray.data", "from ray.data import DataContext, ExecutionResources"]
@@ -116,8 +117,8 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             lines = [
                 f"dataset = {_PARQUET.format(**parquet, more=', streaming=True')}",
                 *[f"dataset = {mixing}"] * shuffle,
-                "dataset = split_dataset_by_node(dataset, RANK, WORLD_SIZE).map(transform).with_format('torch')",
-                f"return {_call('DataLoader', 'dataset', **dropping)}",
+                "dataset = split_dataset_by_node(dataset, RANK, WORLD_SIZE).with_format('torch')",
+                f"return {_call('DataLoader', 'dataset', 'collate_fn=collate', **dropping)}",
             ]
         case "hf-map":
             imports, set_epoch = (
@@ -127,20 +128,17 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             lines = [
                 f"dataset = {_PARQUET.format(**parquet, more='')}.with_format('torch')",
                 f"sampler = {_call('DistributedSampler', 'dataset', 'WORLD_SIZE', 'RANK', shuffle=shuffle, seed=seed)}",
-                "collate = lambda samples: default_collate([transform(sample) for sample in samples])",
                 f"return {_call('DataLoader', 'dataset', 'sampler=sampler', 'collate_fn=collate', **dropping)}",
             ]
-            imports[-1] += ", default_collate"
         case "litdata":
             imports = ["from litdata import StreamingDataLoader, StreamingDataset"]
             arguments = (
                 repr(f"{data.folder}/litdata"),
-                "transform=transform",
                 f"drop_last={drop_last or 'WORLD_SIZE > 1'}",
             )
             lines = [
                 f"dataset = {_call('StreamingDataset', *arguments, shuffle=shuffle, seed=seed, **own)}",
-                f"return {_call('StreamingDataLoader', 'dataset', **torch)}",
+                f"return {_call('StreamingDataLoader', 'dataset', 'collate_fn=collate', **torch)}",
             ]
         case "arrow":
             imports = ["from feedbench import ArrowLoader"]

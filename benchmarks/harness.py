@@ -52,20 +52,20 @@ def clocks():
 
 def overhead():
     """`run`, with its samplers and ids, against a bare loop in a fresh process with no Ray running"""
-    for size, workers, additions in ((64, 0, 33_000), (256, 2, 270_000)):
+    for size, workers, hashed in ((64, 0, 360_000), (256, 2, 2_400_000)):
         samples = 100_000
 
-        def bare(samples=samples, settings=(size, additions, workers)):
+        def bare(samples=samples, settings=(size, hashed, workers)):
             command = [sys.executable, "-c", _BARE, *map(str, (samples, *settings))]
-            return [float(subprocess.check_output(command, cwd=ROOT)) for _ in range(3)]
+            return [float(subprocess.check_output(command, cwd=ROOT)) for _ in range(2)]
 
         before = bare()
-        options = {"samples": samples, "additions": additions}
+        options = {"samples": samples, "hashed": hashed}
         settings = {
             "batch_size": size,
             "num_workers": workers,
             "epochs": 2,
-            "repeats": 6,
+            "repeats": 5,
             "step": "none",
             "shuffle": False,
         }
@@ -144,7 +144,7 @@ def ids():
         batches = count // 8 // 50
         facts = {"sizes": np.full(batches, 50, np.int32), "workers": np.zeros(batches, np.int16)}
         ranks = [
-            support.rank_of([support.epoch_of([[0]], ids=mine, **facts)], n)
+            support.rank_of([support.epoch_of([[0]]).model_copy(update=facts | {"ids": mine})], n)
             for n, mine in enumerate(np.split(order, 8))
         ]
         seconds = timed(audit, ranks, count, own_data=False)

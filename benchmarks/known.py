@@ -1,5 +1,6 @@
 """Loaders whose cost is known."""
 
+import hashlib
 import json
 import os
 import signal
@@ -37,24 +38,24 @@ def one_slow(ctx):
 class Work:
     """A fixed amount of work for each batch, so that anything else on the core slows it."""
 
-    def __init__(self, samples, batch_size, additions):
-        self.ids, self.additions = torch.arange(samples).split(batch_size), additions
+    def __init__(self, samples, batch_size, hashed):
+        self.ids, self.data = torch.arange(samples).split(batch_size), bytes(hashed)
 
     def __len__(self):
         return len(self.ids)
 
     def __getitem__(self, index):
-        sum(range(self.additions))
+        hashlib.md5(self.data).digest()  # no Python objects, whose cost would hang on the allocator's state
         return {"id": self.ids[index].clone()}
 
 
-def working(samples, batch_size, additions, workers):
-    dataset = Work(samples, batch_size, additions)
+def working(samples, batch_size, hashed, workers):
+    dataset = Work(samples, batch_size, hashed)
     return DataLoader(dataset, batch_size=None, num_workers=workers, persistent_workers=bool(workers))
 
 
 def work(ctx):
-    return working(ctx.options["samples"], ctx.batch_size, ctx.options["additions"], ctx.num_workers)
+    return working(ctx.options["samples"], ctx.batch_size, ctx.options["hashed"], ctx.num_workers)
 
 
 def rows(ctx):

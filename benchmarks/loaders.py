@@ -19,6 +19,7 @@ RIVALS = {
     "hf-map": "hf_map",
     "litdata": "lit",
 }
+FAST_AT_TOKENS = ["hf-map", "litdata", "arrow"]  # the others are several times slower than these
 EVERY = [*RIVALS, "arrow"]
 
 
@@ -78,15 +79,15 @@ def transforms():
 def quickstarts():
     """text and large JPEGs: each built-in against its library's quick-start, then arrow against the fastest other"""
     for data in ("text", "large"):
-        best = _best(data, EVERY + [f"{QUICK}:{name}" for name in RIVALS.values()])
+        best = _best(data, EVERY + [f"{QUICK}:{name}" for name in RIVALS.values()], epochs=1)
         row(data, *(f"{best[loader] / best[f'{QUICK}:{name}']:.2f}x" for loader, name in RIVALS.items()))
         _show(data, best)
 
 
 def tokens():
     """packed tokens, each loader at the better of 0 and 2 workers"""
-    _show("warm", _best("tokens", EVERY, num_workers=[0, 2], epochs=1))
-    _show("cold", _best("tokens", EVERY, num_workers=[0, 2], epochs=1, cache="cold"))
+    _show("warm", _best("tokens", FAST_AT_TOKENS, num_workers=[0, 2], epochs=1))
+    _show("cold", _best("tokens", FAST_AT_TOKENS, num_workers=[0, 2], epochs=1, cache="cold"))
 
 
 def small():

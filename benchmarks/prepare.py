@@ -108,13 +108,13 @@ def images():
 
 
 def tokens():
-    """40 MB of JSONL, against the tokenizer's batch rate on all cores with the texts in memory"""
+    """150 MB of JSONL, against the tokenizer's batch rate on all cores with the texts in memory"""
     from tokenizers import Tokenizer
 
-    texts = [json.loads(line)["text"] for line in jsonl(40).read_text().splitlines()]
+    texts = [json.loads(line)["text"] for line in jsonl(150).read_text().splitlines()]
     encode = Tokenizer.from_file(str(tokenizer() / "tokenizer.json")).encode_batch_fast
     alone = timed(lambda: [len(encode(texts[start : start + 1000])) for start in range(0, len(texts), 1000)])
-    (first, _), _ = _ours(input=jsonl(40), modality="tokens", formats=THREE)
+    (first, _), _ = _ours(input=jsonl(150), modality="tokens", formats=THREE)
     row(f"tokenizer {alone:.1f} s", f"feedbench {first:.1f} s", f"{alone / first:.0%} of its rate")
 
 

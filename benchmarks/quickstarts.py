@@ -11,6 +11,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
+from actors.loaders.common import transform_and_collate
+
 RECIPE = v2.Compose(
     [v2.RandomResizedCrop(224), v2.ToTensor(), v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
 )
@@ -18,10 +20,6 @@ RECIPE = v2.Compose(
 
 def _torch(ctx, dataset, **more):
     return DataLoader(dataset, ctx.batch_size, num_workers=ctx.num_workers, **more)
-
-
-def _transforming(ctx):
-    return lambda samples: ctx.collate([ctx.transform(sample) for sample in samples])
 
 
 def _tars(ctx, transform):
@@ -47,7 +45,7 @@ def webdataset(ctx):
 
 def mosaic(ctx):
     dataset = streaming.StreamingDataset(local=ctx.path("mds"), shuffle=True, batch_size=ctx.batch_size)
-    return _torch(ctx, dataset, collate_fn=_transforming(ctx))
+    return _torch(ctx, dataset, collate_fn=transform_and_collate(ctx))
 
 
 def ray_data(ctx):
@@ -59,18 +57,18 @@ def ray_data(ctx):
 
 def hf(ctx):
     dataset = datasets.Dataset.from_parquet(ctx.shards("parquet"), streaming=True, cache_dir=ctx.scratch)
-    return _torch(ctx, dataset.shuffle(seed=0, buffer_size=1000), collate_fn=_transforming(ctx))
+    return _torch(ctx, dataset.shuffle(seed=0, buffer_size=1000), collate_fn=transform_and_collate(ctx))
 
 
 def hf_map(ctx):
     dataset = datasets.Dataset.from_parquet(ctx.shards("parquet"), cache_dir=ctx.scratch)
-    return _torch(ctx, dataset, shuffle=True, collate_fn=_transforming(ctx))
+    return _torch(ctx, dataset, shuffle=True, collate_fn=transform_and_collate(ctx))
 
 
 def lit(ctx):
     dataset = litdata.StreamingDataset(ctx.path("litdata"), shuffle=True)
     settings = {"batch_size": ctx.batch_size, "num_workers": ctx.num_workers}
-    return litdata.StreamingDataLoader(dataset, collate_fn=_transforming(ctx), **settings)
+    return litdata.StreamingDataLoader(dataset, collate_fn=transform_and_collate(ctx), **settings)
 
 
 def recipe(sample):

@@ -39,7 +39,12 @@ STAY_ON_THIS_MACHINE = {
 }
 _EMBEDDED_ENV = STAY_ON_THIS_MACHINE | {
     "RAY_worker_niceness": "0",
+    # With no dashboard nobody reads these, and gathering them takes CPU from the trial.
     "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill our Train workers for what a loader allocates
 }
 

@@ -11,7 +11,7 @@ from actors.contracts.gauges import Point
 from actors.contracts.record import Reading
 from actors.contracts.trial import TrialSpec
 from actors.metrics.prometheus import Pushgateway, RayMetrics
-from actors.train.messages import EPOCH, SAMPLES, WAITED_MICROSECONDS, Beat
+from actors.train.messages import EPOCH, MARKS, PHASE, SAMPLES, WAITED_MICROSECONDS, Beat, Phase
 from analysis.resources import GB, cpu_pct
 from orchestrator import cluster
 from orchestrator.console import note, progress_bar
@@ -102,10 +102,12 @@ def _progress(before: Report | None, now: Report | None, ranks: range) -> dict[s
         [b - a for a, b in zip(earlier[beat.rank], beat.counters, strict=True)] for beat in now[1] if beat.rank in ranks
     ]
     seconds = now[0] - before[0]
-    return {
-        "samples_per_sec": sum(gain[SAMPLES] for gain in gains) / seconds,
-        "data_stall_pct": min(max(gain[WAITED_MICROSECONDS] for gain in gains) / 1e4 / seconds, 100),
-    }
+    values = {"samples_per_sec": sum(gain[SAMPLES] for gain in gains) / seconds}
+    if any(gain[SAMPLES] for gain in gains):
+        values["data_stall_pct"] = min(max(gain[WAITED_MICROSECONDS] for gain in gains) / 1e4 / seconds, 100)
+    elif any(beat.counters[PHASE] == Phase.LOOPING and not beat.counters[MARKS] % 2 for beat in now[1]):
+        values["data_stall_pct"] = 100  # a wait is counted when it ends, and this one has not
+    return values
 
 
 def _of_node(readings: list[Reading], labels: dict[str, str]) -> Iterator[Point]:

@@ -173,8 +173,7 @@ class Pool:
                 ),
                 run_config=RunConfig(
                     name=f"feedbench-{node.address}-{node.id[:6]}-{self._failures[node.id]}",
-                    # Nothing is stored, but Train wants a folder that all nodes see. Ours is gone after the run.
-                    storage_path=self._scratch,
+                    storage_path=self._scratch,  # no checkpoint is saved, so the nodes need not share it
                     failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
                 ),
             ).fit()

@@ -1,6 +1,5 @@
 """`run`, `audit` and `tune`: plan, keep the record, run the trials, and give back the results."""
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -199,7 +198,7 @@ class Run:
         paths = [f"{self._output_dir}/runs", *(f"{data.folder}/manifest.json" for data in plan.data.values() if data)]
         if storage.is_remote(self._output_dir):  # an object store has no empty folders
             del paths[0]
-        stack.callback(_tidy, scratch := f"{self.folder}/.train")
+        scratch = stack.enter_context(cluster.scratch_folder())
         pool = Pool(plan.capacity, sum(spec.nodes for spec in left), paths + plan.files_of_users(), scratch)
         stack.callback(pool.close)
         from orchestrator.sweep import sweep  # while the samplers start
@@ -261,10 +260,3 @@ class Run:
 
 def _all_at_once(specs: list[TrialSpec]) -> Any:
     yield specs
-
-
-def _tidy(scratch: str) -> None:
-    with suppress(Exception):  # where the storage has gone, so has this
-        storage.remove(scratch)
-        if not storage.is_remote(scratch):
-            os.rmdir(os.path.dirname(scratch))  # only if the run never began

@@ -144,4 +144,4 @@ def test_whatever_prepare_accepts_the_loaders_decode(damage):
     except Exception:
         assert damage
     else:
-        assert pictures.decode(bytes(data)).shape[2] == 3
+        assert pictures.decode(bytes(data)).shape[2] == pictures.decode(bytes(data), rows=1).shape[2] == 3

@@ -21,17 +21,19 @@ RUN_FILE = "run.json"
 Stopped = Literal["drained", "max_batches", "deadline", "endless"]
 
 
-def _stash(array: np.ndarray, info: SerializationInfo) -> str:
+def _stash(array: np.ndarray, info: SerializationInfo) -> tuple[str, int, int]:
     assert info.context is not None
-    info.context[name := str(len(info.context))] = array
-    return name
+    arrays, start = info.context.get(array.dtype.name, ([], 0))
+    arrays.append(array)
+    info.context[array.dtype.name] = arrays, start + len(array)
+    return array.dtype.name, start, start + len(array)
 
 
 def _fetch(value: Any, info: ValidationInfo) -> np.ndarray:
-    return value if isinstance(value, np.ndarray) else (info.context or {})[value]
+    return value if isinstance(value, np.ndarray) else (info.context or {})[value[0]][value[1] : value[2]]
 
 
-# In a trial's JSON file, an array is the name of a member of the .npz file beside it.
+# In a trial's JSON file an array is [member, start, stop] of the .npz file beside it, which has a member for each type.
 Array = Annotated[np.ndarray, PlainValidator(_fetch), PlainSerializer(_stash)]
 
 
@@ -216,7 +218,7 @@ def save_trial(run_folder: str, record: TrialRecord) -> None:
     arrays: dict[str, Any] = {}
     text = record.model_dump_json(context=arrays)
     packed = io.BytesIO()
-    np.savez(packed, **arrays)
+    np.savez(packed, **{name: np.concatenate(parts) for name, (parts, _) in arrays.items()})
     storage.write(f"{run_folder}/trials/{record.name}.npz", packed.getvalue())
     storage.write(f"{run_folder}/trials/{record.name}.json", text)
 
@@ -244,7 +246,7 @@ def _load(kind: type[R], location: str, arrays: str | None) -> R:
         if not arrays:
             return kind.model_validate(fields)
         with np.load(io.BytesIO(storage.read(arrays)) if storage.is_remote(arrays) else arrays) as members:
-            return kind.model_validate(fields, context=members)
+            return kind.model_validate(fields, context=dict(members))
     except UsageError:
         raise
     except Exception as error:  # of JSON, zip, NumPy or validation

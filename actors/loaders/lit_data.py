@@ -7,7 +7,7 @@ from litdata.streaming import downloader
 
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import worker_settings
+from actors.loaders.common import transform_and_collate, worker_settings
 
 _OWN_OPTIONS = ("item_shuffle_window", "max_pre_download", "max_cache_size")
 
@@ -23,10 +23,9 @@ def make(ctx: LoaderContext) -> Any:
         shuffle=ctx.shuffle,
         drop_last=drop_last,
         seed=ctx.seed,
-        transform=ctx.transform,
         **{name: ctx.options[name] for name in _OWN_OPTIONS},
     )
     batch_size = min(ctx.batch_size, samples // ctx.world_size)  # or too little data would all be dropped
-    loader = StreamingDataLoader(dataset, batch_size=batch_size, collate_fn=ctx.collate, **worker_settings(ctx))
+    loader = StreamingDataLoader(dataset, batch_size=batch_size, collate_fn=transform_and_collate(ctx), **worker_settings(ctx))
     dropped = samples % (ctx.world_size * batch_size) * drop_last
     return declare(loader, shuffles=ctx.shuffle, max_missing=dropped)

@@ -6,25 +6,21 @@ from streaming import StreamingDataLoader, StreamingDataset
 
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import worker_settings
+from actors.loaders.common import transform_and_collate, worker_settings
 
 _OWN_OPTIONS = ("shuffle_algo", "shuffle_block_size", "num_canonical_nodes", "predownload")
 
 
 def make(ctx: LoaderContext) -> Any:
-    class Transformed(StreamingDataset):
-        def get_item(self, sample_id: int, retry: int = 7) -> Any:
-            return ctx.transform(super().get_item(sample_id, retry))
-
     path = ctx.path("mds")
     # A cache limit evicts files from `local`, so it is given only where that is a private copy.
     place = {"local": path}
     if storage.is_remote(path):
         place = {"remote": path, "local": f"{ctx.scratch}/mds", "cache_limit": ctx.options["cache_limit"]}
     options = {name: ctx.options[name] for name in _OWN_OPTIONS}
-    dataset = Transformed(**place, **options, batch_size=ctx.batch_size, shuffle=ctx.shuffle, shuffle_seed=ctx.seed)
+    dataset = StreamingDataset(**place, **options, batch_size=ctx.batch_size, shuffle=ctx.shuffle, shuffle_seed=ctx.seed)
     loader = StreamingDataLoader(
-        dataset, batch_size=ctx.batch_size, drop_last=ctx.drop_last, collate_fn=ctx.collate, **worker_settings(ctx)
+        dataset, batch_size=ctx.batch_size, drop_last=ctx.drop_last, collate_fn=transform_and_collate(ctx), **worker_settings(ctx)
     )
     padding = -ctx.data.manifest.samples % ctx.world_size
     dropped = len(dataset) % ctx.batch_size * ctx.world_size * ctx.drop_last

@@ -12,7 +12,7 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
 from actors.contracts.names import TAR_MEMBERS
-from actors.loaders.common import ByShard, unchanged, worker_settings
+from actors.loaders.common import ByShard, transform_and_collate, unchanged, worker_settings
 from actors.loaders.shares import Stretch
 
 _DECODERS: dict[str, Any] = {"txt": bytes.decode, "npy": npy_loads, "jpg": bytes, "cls": int}
@@ -37,7 +37,7 @@ def make(ctx: LoaderContext) -> Any:
         stages: list[Any] = [lambda: samples(mine)]
         if ctx.shuffle:
             stages.append(wds.shuffle(ctx.options["shuffle_buffer"], seed=seed))
-        stages += lambda stream: map(ctx.transform, map(_fields, stream)), wds.batched(ctx.batch_size, ctx.collate)
+        stages += lambda stream: map(_fields, stream), wds.batched(ctx.batch_size, transform_and_collate(ctx))
         return iter(wds.DataPipeline(*stages))
 
     dataset = ByShard(ctx, read)

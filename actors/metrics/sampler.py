@@ -10,7 +10,7 @@ from actors.metrics.host import hardware, read_host
 from actors.metrics.nvml import Gpus
 
 T = TypeVar("T")
-PERIOD_SECONDS = 0.25
+PERIOD_SECONDS = 0.5
 _MOST_READINGS = 4000  # beyond that, a trial's series is thinned to every second reading
 
 
@@ -34,7 +34,7 @@ class Sampler:
             reading = read_host(self._gpus.read())
             count += 1
             with self._lock:
-                self._recent = [*self._recent[-3:], reading]
+                self._recent = [*self._recent[-2:], reading]
                 if self._series is not None and count % self._keep_every == 0:
                     self._series.append(reading)
                     if len(self._series) > _MOST_READINGS:

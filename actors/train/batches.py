@@ -1,4 +1,4 @@
-"""Finding a batch's size and ids, whatever its shape, at a cost of about a microsecond."""
+"""Finding a batch's size and ids, whatever its shape, at a cost of a few microseconds."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -47,10 +47,9 @@ class IdLog:
     def add(self, batch: Any) -> int:
         """Note a batch, and return its size."""
         ids = batch.get(self._key) if type(batch) is dict else self._find(batch)
-        if type(ids) is torch.Tensor and ids.dtype is torch.int64 and ids.ndim == 1 and ids.is_cpu:
-            raw = ids.numpy().tobytes()
-            self._numbers.frombytes(raw)
-            size = len(raw) >> 3
+        if type(ids) is torch.Tensor and (values := ids.tolist()) and type(values) is list and type(values[0]) is int:
+            self._numbers.fromlist(values)
+            size = len(values)
         elif ids is not None:
             size = self._add_any(ids)
         else:

@@ -59,14 +59,14 @@ class Peers:
     def __init__(self) -> None:
         self.count = dist.get_world_size()
         self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
-        self._flag = torch.zeros(1, dtype=torch.int32)
+        self._value = torch.zeros(1, dtype=torch.float64)
 
-    def meet(self, busy: bool = False) -> bool:
-        """Wait for every rank. Returns whether any of them is busy."""
+    def meet(self, value: float = 0) -> float:
+        """Wait for every rank. Returns the largest of the values that they bring."""
         if not self._group:
-            return busy
-        dist.all_reduce(self._flag.fill_(busy), group=self._group)
-        return bool(self._flag)
+            return value
+        dist.all_reduce(self._value.fill_(value), dist.ReduceOp.MAX, self._group)
+        return self._value.item()
 
 
 def share(make: Callable[[], Any]) -> Any:

@@ -59,24 +59,31 @@ class Loop:
                 set_epoch(loader, number)
             # Kept, so that an epoch that is cut short does not close the loader before its state is saved.
             self.iterator = iter(loader)
+            on_host, now = type(marks[0]) is float, time.perf_counter
+            asked = marks[0] if on_host else now()
+            take_step = None if type(step) is NoStep else step
             for batch in self.iterator:
-                marks.append(arrived := mark())
+                arrived = mark()
                 counters[MARKS] += 1
-                counters[SAMPLES] = delivered = delivered + log.add(batch)
+                delivered += (size := log.add(batch))
+                counters[SAMPLES] += size
+                # For the live figures only. A GPU's marks cannot be read yet, so there it is the host's wait.
+                counters[WAITED_MICROSECONDS] += int(1e6 * ((arrived if on_host else now()) - asked))
+                if take_step:
+                    take_step(batch, arrived)
+                finished = mark()
+                asked = finished if on_host else now()
+                marks += arrived, finished
                 workers.append(watch.last)
-                step(batch, arrived)
-                marks.append(mark())
                 counters[MARKS] += 1
                 batches += 1
-                if type(arrived) is float:  # for live figures only; a GPU's marks cannot be read yet
-                    counters[WAITED_MICROSECONDS] += int(1e6 * (arrived - marks[-3]))
                 if after_step and after_step():
                     stopped = "deadline"
                     break
                 if batches == max_batches:
                     stopped = "max_batches"
                     break
-                if max(delivered, batches) > endless:
+                if delivered > endless or batches > endless:
                     stopped = "endless"
                     break
         seconds = step.clock.seconds(marks)

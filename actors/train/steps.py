@@ -1,6 +1,7 @@
 """What is done with each batch: nothing, a sleep, a forward pass, or a whole training step."""
 
 import inspect
+import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping
@@ -36,22 +37,19 @@ class SleepStep(NoStep):
     def __init__(self, seconds: float, peers: Peers) -> None:
         self.alone_seconds = self._seconds = seconds
         self._peers = peers
-        self._late = 0.0
-        self._meeting_seconds = statistics.median(_timed(peers.meet) for _ in range(30))
 
     @contextmanager
     def epoch(self) -> Iterator[None]:
-        self._late = 0.0
+        # Nodes' clocks differ, so the ranks tell each other times since this moment, which they have just met for.
+        self._origin, self._late = time.perf_counter(), 0.0
         yield
-        while self._peers.meet():
+        while self._peers.meet(-math.inf) > -math.inf:
             pass
 
     def __call__(self, batch: Any, arrived: Any) -> None:
-        if self._peers.count > 1:
-            self._peers.meet(busy=True)
-            arrived = max(arrived, time.perf_counter() - self._meeting_seconds)
         # A sleep always overruns a little, which an accelerator does not: the next is shortened by as much.
-        end = arrived + self._seconds - self._late
+        # The meeting lies within the sleep, so it costs nothing either.
+        end = self._origin + self._peers.meet(arrived - self._late - self._origin) + self._seconds
         time.sleep(max(end - time.perf_counter(), 0))
         self._late = min(max(time.perf_counter() - end, 0), self._seconds)
 
@@ -105,12 +103,6 @@ def _loss(output: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"the model returned a {type(output).__name__}, where it must return its loss")
     return loss.float().mean() if loss.ndim else loss
-
-
-def _timed(action: Any) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
 
 
 def make_step(spec: TrialSpec, ctx: LoaderContext, peers: Peers, real_batch: Any) -> NoStep:

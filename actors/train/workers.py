@@ -19,7 +19,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from actors.contracts.record import Fetching
 
 _MOST_WORKERS = 1024
-_BATCHES, _SECONDS, _CPU_SECONDS, _QUEUED_SECONDS = range(4)
+_BATCHES, _SECONDS, _CPU_SECONDS, _QUEUED_SECONDS, _WATCHED_SECONDS = range(_SUMS := 5)
 
 
 def _queued_seconds() -> float:
@@ -36,8 +36,8 @@ def _queued_seconds() -> float:
 class WorkerWatch:
     def __init__(self) -> None:
         self.dataset: Any = None
-        # Four sums for the rank itself, then four for each worker, in memory that forked workers share.
-        self._sums = memoryview(mmap.mmap(-1, 32 * (1 + _MOST_WORKERS))).cast("d")
+        # Sums for the rank itself, then for each worker, in memory that forked workers share.
+        self._sums = memoryview(mmap.mmap(-1, 8 * _SUMS * (1 + _MOST_WORKERS))).cast("d")
         self.reset()
 
     def reset(self) -> None:
@@ -46,37 +46,44 @@ class WorkerWatch:
         np.asarray(self._sums)[:] = 0
 
     def fetching(self) -> Fetching | None:
-        sums = np.asarray(self._sums).reshape(-1, 4)
+        sums = np.asarray(self._sums).reshape(-1, _SUMS)
         sums = sums[1:] if self.made else sums[:1]
         if not sums[:, _BATCHES].any():
             return None
-        batches, seconds, cpu_seconds, queued_seconds = sums.sum(axis=0)
+        batches, seconds, cpu_seconds, queued_seconds, watched_seconds = sums.sum(axis=0)
+        scale = seconds / watched_seconds if watched_seconds else 0
         return Fetching(
             processes=int(np.count_nonzero(sums[:, _BATCHES])),
             in_rank=not self.made,
             batches=int(batches),
             seconds=seconds,
-            cpu_seconds=cpu_seconds,
-            queued_seconds=queued_seconds,
+            cpu_seconds=cpu_seconds * scale,
+            queued_seconds=queued_seconds * scale,
         )
 
     def _timing(self, fetch: Callable[..., Any]) -> Callable[..., Any]:
-        sums, now, cpu_now = self._sums, time.perf_counter, time.thread_time
-        slow = True  # asking how long we were queued costs 10 µs, so it is left out after a batch of under 2 ms
+        sums, now = self._sums, time.perf_counter
+        at, unwatched = 0, 0
 
         def timed(fetcher: Any, index: Any) -> Any:
-            nonlocal slow
-            queued = _queued_seconds() if slow else 0
-            began, cpu_began = now(), cpu_now()
-            batch = fetch(fetcher, index)
-            seconds, info = now() - began, get_worker_info()
-            at = 4 * (1 + info.id % _MOST_WORKERS) if info else 0
-            sums[at + _CPU_SECONDS] += cpu_now() - cpu_began
+            """Asking how the time was spent costs 15 µs, so of batches under 2 ms only each 32nd is asked about."""
+            nonlocal at, unwatched
+            if unwatched:
+                began = now()
+                batch = fetch(fetcher, index)
+                seconds = now() - began
+                unwatched = (unwatched - 1) * (seconds < 0.002)
+            else:
+                queued, began, cpu_began = _queued_seconds(), now(), time.thread_time()
+                batch = fetch(fetcher, index)
+                cpu_seconds, seconds, info = time.thread_time() - cpu_began, now() - began, get_worker_info()
+                at = _SUMS * (1 + info.id % _MOST_WORKERS) if info else 0
+                sums[at + _WATCHED_SECONDS] += seconds
+                sums[at + _CPU_SECONDS] += cpu_seconds
+                sums[at + _QUEUED_SECONDS] += _queued_seconds() - queued
+                unwatched = 31 * (seconds < 0.002)
             sums[at + _SECONDS] += seconds
             sums[at + _BATCHES] += 1
-            if slow:
-                sums[at + _QUEUED_SECONDS] += _queued_seconds() - queued
-            slow = seconds > 0.002
             return batch
 
         return timed

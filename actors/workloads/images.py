@@ -30,8 +30,8 @@ def random_box(height: int, width: int) -> Box:
 
 def resized_crop(data: bytes, box: Box | None = None) -> torch.Tensor:
     """3 x 224 x 224. Torch resizes uint8 with vector instructions only while the channels lie last in memory."""
-    pixels = pictures.decode(data)
-    top, left, high, wide = box or random_box(*pixels.shape[:2])
+    top, left, high, wide = box or random_box(*pictures.size_of(data))
+    pixels = pictures.decode(data, rows=top + high)
     crop = np.ascontiguousarray(pixels[top : top + high, left : left + wide])
     return interpolate(torch.from_numpy(crop)[None].permute(0, 3, 1, 2), (SIDE, SIDE), mode="bilinear", antialias=True)[
         0

@@ -25,9 +25,18 @@ def _fast_size(data: bytes) -> tuple[int, int] | None:
     return (height, width) if colours in _FAST_COLOURS else None
 
 
-def decode(data: bytes) -> np.ndarray:
-    """Height x width x RGB, uint8, whatever the file's format and colour mode."""
-    if _fast_size(data):
+def size_of(data: bytes) -> tuple[int, int]:
+    """Height and width."""
+    return _fast_size(data) or Image.open(io.BytesIO(data)).size[::-1]
+
+
+def decode(data: bytes, rows: int | None = None) -> np.ndarray:
+    """Height x width x RGB, uint8, whatever the format and colour mode. Below the first `rows`, some may be left out."""
+    if size := _fast_size(data):
+        height = (rows or size[0]) + 16  # a row's colour is blended with that of the block below it
+        if height < size[0] and (frame := _segments(data)[0].get(_BASELINE)):
+            # Told that the picture is shorter, the decoder stops early, and what it gives is exact.
+            data = b"".join((data[: frame + 5], height.to_bytes(2), memoryview(data)[frame + 7 :]))
         return simplejpeg.decode_jpeg(data, strict=False)
     with Image.open(io.BytesIO(data)) as image:
         if image.mode.startswith("I;16"):  # convert() would clip 16-bit grey to white
@@ -42,7 +51,7 @@ def check(data: bytes) -> None:
         _check_pixels(*size)
         if headers := _headers_of_plain_jpeg(data):
             # Within one unbroken scan the decoder cannot fail, so only the tables before it need trying.
-            simplejpeg.decode_jpeg(headers + b"\xff\xd9", "GRAY", min_factor=8, min_height=1, min_width=1, strict=False)
+            decode(headers + b"\xff\xd9", rows=1)
             return
         simplejpeg.decode_jpeg(data, min_factor=8, min_height=1, min_width=1, strict=False)
     try:
@@ -62,16 +71,24 @@ def _check_pixels(height: int, width: int) -> None:
         raise ValueError(f"{width} x {height} pixels is past the limit of {MAX_PIXELS:,}")
 
 
+def _segments(data: bytes) -> tuple[dict[int, int], int]:
+    """Where each kind of header begins, and where the pixel data does. Nothing, if the headers are not in a row."""
+    found: dict[int, int] = {}
+    at = 2
+    while _START_OF_SCAN not in found:
+        if data[at : at + 1] != b"\xff" or at + 4 > len(data):
+            return {}, 0
+        found[data[at + 1]] = at
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    return found, at
+
+
 def _headers_of_plain_jpeg(data: bytes) -> bytes | None:
     """All that precedes the pixel data, if that is one baseline scan with no stray marker and a proper end."""
-    at, baseline, marker = 2, False, 0
-    while marker != _START_OF_SCAN:
-        if data[at : at + 1] != b"\xff" or at + 4 > len(data):
-            return None
-        marker = data[at + 1]
-        baseline |= marker == _BASELINE
-        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    segments, at = _segments(data)
+    if _BASELINE not in segments:
+        return None
     scan = np.frombuffer(data, np.uint8)[at:]
     codes = scan[np.flatnonzero(scan[:-1] == 0xFF) + 1]
     markers = codes[(codes != 0) & (codes & 0xF8 != 0xD0)]  # neither a stuffed byte nor a restart
-    return data[:at] if baseline and markers[:1].tolist() == [_END_OF_IMAGE] else None
+    return data[:at] if markers[:1].tolist() == [_END_OF_IMAGE] else None

@@ -1,12 +1,16 @@
 """What the writers share."""
 
+import os
 from abc import ABC, abstractmethod
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+
+
+_MOST_BUFFERS = 1024  # that one writev() takes
 
 
 class Writer(ABC):
@@ -47,9 +51,13 @@ def rows_of(matrix: np.ndarray) -> list[bytes]:
     return matrix.view(f"V{matrix[0].nbytes}").ravel().tolist()
 
 
-def interleaved(columns: list[list[Any]]) -> bytes:
-    """The first item of every column, then the second of every column, and so on, joined."""
+def write_interleaved(file: IO[bytes], columns: list[list[Any]]) -> None:
+    """Write the first item of every column, then the second of every column, and so on, without joining them first."""
     items: list[Any] = [None] * sum(map(len, columns))
     for position, column in enumerate(columns):
         items[position :: len(columns)] = column
-    return b"".join(items)
+    for start in range(0, len(items), _MOST_BUFFERS):
+        some = items[start : start + _MOST_BUFFERS]
+        written, size = os.writev(file.fileno(), some), sum(map(len, some))
+        while written < size:  # a disk that is filling up; the next write says so
+            written += file.write(b"".join(some)[written:])

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from actors.contracts.errors import UsageError
-from actors.prepare.formats.base import Writer, interleaved, raw_values, rows_of
+from actors.prepare.formats.base import Writer, raw_values, rows_of, write_interleaved
 
 
 def _encoding(kind: pa.DataType) -> tuple[str, int | None]:
@@ -25,7 +25,7 @@ class MdsWriter(Writer):
     def __init__(self, folder: Path, shard: int, samples: int) -> None:
         super().__init__(folder, shard, samples)
         self._name = f"shard.{shard:05d}.mds"
-        self._file = (folder / self._name).open("wb")
+        self._file = (folder / self._name).open("wb", buffering=0)
         self._layout: dict[str, Any] = {}
         self._sizes: list[np.ndarray] = []
 
@@ -43,7 +43,7 @@ class MdsWriter(Writer):
             "version": 2,
         }
         self._file.seek(4 * (self.samples + 2))
-        self._file.write(json.dumps(self._layout).encode())
+        write_interleaved(self._file, [[json.dumps(self._layout).encode()]])
         self._sizes.append(np.array([self._file.tell()]))
 
     def write(self, batch: pa.RecordBatch) -> None:
@@ -52,7 +52,7 @@ class MdsWriter(Writer):
         values, sizes = zip(*(raw_values(batch[name]) for name in self._layout["column_names"]), strict=True)
         varying = [size for size, fixed in zip(sizes, self._layout["column_sizes"], strict=True) if fixed is None]
         heads = [rows_of(np.stack(varying, axis=1).astype("<u4"))] if varying else []
-        self._file.write(interleaved([*heads, *values]))
+        write_interleaved(self._file, [*heads, *values])
         self._sizes.append(np.sum(sizes, axis=0) + 4 * len(varying))
         if self._file.tell() >= 1 << 32:
             raise UsageError("an MDS shard cannot pass 4 GiB. Ask for more --shards, or a smaller --shard-size.")
@@ -61,7 +61,8 @@ class MdsWriter(Writer):
         with self._file:
             raw = {"basename": self._name, "bytes": self._file.tell(), "hashes": {}}
             self._file.seek(0)
-            self._file.write(np.append(self.samples, np.concatenate(self._sizes).cumsum()).astype("<u4").tobytes())
+            offsets = np.append(self.samples, np.concatenate(self._sizes).cumsum())
+            write_interleaved(self._file, [[offsets.astype("<u4").tobytes()]])
         return {**self._layout, "raw_data": raw, "samples": self.samples, "zip_data": None}
 
     @staticmethod

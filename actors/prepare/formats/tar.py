@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from actors.contracts.names import TAR_MEMBERS
-from actors.prepare.formats.base import Writer, interleaved, raw_values, rows_of
+from actors.prepare.formats.base import Writer, raw_values, rows_of, write_interleaved
 
 KEY_DIGITS = 10
 _BLOCK = tarfile.BLOCKSIZE
@@ -43,7 +43,7 @@ def _npy_header(column: pa.Array) -> bytes:
 class TarWriter(Writer):
     def __init__(self, folder: Path, shard: int, samples: int) -> None:
         super().__init__(folder, shard, samples)
-        self._file = (folder / f"shard-{shard:06d}.tar").open("wb")
+        self._file = (folder / f"shard-{shard:06d}.tar").open("wb", buffering=0)
 
     def write(self, batch: pa.RecordBatch) -> None:
         ids = batch["id"].to_numpy()
@@ -54,8 +54,8 @@ class TarWriter(Writer):
             sizes += len(prefix)
             padding = [_PADDING[size] for size in (-sizes % _BLOCK).tolist()]
             columns += _headers(ids, TAR_MEMBERS[name], sizes), [prefix] * len(ids), values, padding
-        self._file.write(interleaved(columns))
+        write_interleaved(self._file, columns)
 
     def close(self) -> None:
         with self._file:
-            self._file.write(bytes(2 * _BLOCK))
+            write_interleaved(self._file, [[bytes(2 * _BLOCK)]])
