@@ -172,20 +172,25 @@ def report():
 
 
 def cluster():
-    """12 trials of sleep:50 on 1 node and on 3, from the first trial's start to the last one's end"""
+    """trials of 3 s under sleep:50 on 1 node and on 3, once the nodes have started"""
     from actors.contracts.record import finished_trials, load_trial
 
     with LocalCluster("--num-cpus=0", "--include-dashboard=false") as started:
         for number in (2, 4, 5):
             started.add(f"127.0.0.{number}", "--num-cpus=1")
-        spans = []
-        for nodes in (1, 3):
-            job = _job(samples=480, options={"samples": 480}, step="sleep:50", repeats=12, nodes=nodes)
+        rates = []
+        for nodes, repeats in ((1, 4), (3, 15)):
+            job = _job(samples=480, options={"samples": 480}, step="sleep:50", repeats=repeats, nodes=nodes)
             shell("feedbench", "run", job, env=started.env | {"RAY_ADDRESS": started.address})
-            folder = feedbench.report().folder
-            epochs = [load_trial(folder, name).ranks[0].epochs[0] for name in finished_trials(folder)]
-            spans.append(max(e.started + e.finished[-1] for e in epochs) - min(e.started for e in epochs))
-        row(f"1 node {spans[0]:.1f} s", f"3 nodes {spans[1]:.1f} s", f"{spans[0] / spans[1]:.2f}x")
+            folder, starts = feedbench.report().folder, {}
+            for record in (load_trial(folder, name) for name in finished_trials(folder)):
+                starts.setdefault(record.nodes[0].hardware.address, []).append(record.ranks[0].epochs[0].started)
+            # From the first trial that began once all nodes were at work.
+            every = sorted(time for times in starts.values() for time in times)
+            steady = every[every.index(max(map(min, starts.values()))) :]
+            whole_rounds = (len(steady) - 1) // nodes * nodes
+            rates.append(60 * whole_rounds / (steady[whole_rounds] - steady[0]))
+        row(f"1 node {rates[0]:.1f} trials a minute", f"3 nodes {rates[1]:.1f}", f"{rates[1] / rates[0]:.2f}x")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ def make(ctx: LoaderContext) -> Any:
         **{name: ctx.options[name] for name in _OWN_OPTIONS},
     )
     batch_size = min(ctx.batch_size, samples // ctx.world_size)  # or too little data would all be dropped
-    loader = StreamingDataLoader(dataset, batch_size=batch_size, collate_fn=transform_and_collate(ctx), **worker_settings(ctx))
+    loader = StreamingDataLoader(
+        dataset, batch_size=batch_size, collate_fn=transform_and_collate(ctx), **worker_settings(ctx)
+    )
     dropped = samples % (ctx.world_size * batch_size) * drop_last
     return declare(loader, shuffles=ctx.shuffle, max_missing=dropped)

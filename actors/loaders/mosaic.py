@@ -18,9 +18,15 @@ def make(ctx: LoaderContext) -> Any:
     if storage.is_remote(path):
         place = {"remote": path, "local": f"{ctx.scratch}/mds", "cache_limit": ctx.options["cache_limit"]}
     options = {name: ctx.options[name] for name in _OWN_OPTIONS}
-    dataset = StreamingDataset(**place, **options, batch_size=ctx.batch_size, shuffle=ctx.shuffle, shuffle_seed=ctx.seed)
+    dataset = StreamingDataset(
+        **place, **options, batch_size=ctx.batch_size, shuffle=ctx.shuffle, shuffle_seed=ctx.seed
+    )
     loader = StreamingDataLoader(
-        dataset, batch_size=ctx.batch_size, drop_last=ctx.drop_last, collate_fn=transform_and_collate(ctx), **worker_settings(ctx)
+        dataset,
+        batch_size=ctx.batch_size,
+        drop_last=ctx.drop_last,
+        collate_fn=transform_and_collate(ctx),
+        **worker_settings(ctx),
     )
     padding = -ctx.data.manifest.samples % ctx.world_size
     dropped = len(dataset) % ctx.batch_size * ctx.world_size * ctx.drop_last

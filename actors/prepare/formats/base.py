@@ -9,7 +9,6 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-
 _MOST_BUFFERS = 1024  # that one writev() takes
 
 
