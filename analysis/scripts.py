@@ -142,10 +142,10 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             ]
         case "arrow":
             imports = ["from feedbench import ArrowLoader"]
-            arguments = repr(f"{data.folder}/arrow"), "rank=RANK, world_size=WORLD_SIZE", "transform=transform"
+            place = [repr(f"{data.folder}/arrow"), "rank=RANK, world_size=WORLD_SIZE", "transform=transform"]
             lines = [
                 "# Here the transform is given a whole batch's columns.",
-                f"return {_call('ArrowLoader', *arguments, shuffle=shuffle, seed=seed, **dropping)}",
+                f"return {_call('ArrowLoader', *place, shuffle=shuffle, seed=seed, **dropping)}",
             ]
         case _:
             return None

@@ -42,7 +42,8 @@ def estimates(cells: list[list[float]]) -> list[Estimate]:
         candidates = np.geomspace(0.1, freedom.sum() / 2, 200)
         prior_freedom = candidates[np.abs(special.polygamma(1, candidates / 2) - spread).argmin()]
         prior = math.exp(unbiased.mean() + special.digamma(prior_freedom / 2) - math.log(prior_freedom / 2))
-    moderated = (prior_freedom * prior + freedom * variance) / (prior_freedom + freedom)
+    # Never below a cell's own, so that quiet loaders cannot make a noisy one look steady.
+    moderated = np.maximum((prior_freedom * prior + freedom * variance) / (prior_freedom + freedom), variance)
     return [
         Estimate(float(values.mean()), float(v / len(values)), float(f + prior_freedom))
         for values, v, f in zip(logs, moderated, freedom, strict=True)
@@ -50,7 +51,10 @@ def estimates(cells: list[list[float]]) -> list[Estimate]:
 
 
 def margin(a: Estimate, b: Estimate, comparisons: int) -> float:
-    """The least gap in logarithms that is real, when all the comparisons together may err once in twenty."""
+    """The least gap in logarithms that is real, when all the comparisons together may err once in twenty.
+
+    Half of that allowance is kept back, since the variances that the test rests on are themselves estimates.
+    """
     variance = a.variance + b.variance
     freedom = variance**2 / (a.variance**2 / a.freedom + b.variance**2 / b.freedom)
-    return float(special.stdtrit(freedom, 1 - ALPHA / 2 / comparisons) * math.sqrt(variance))
+    return float(special.stdtrit(freedom, 1 - ALPHA / 4 / comparisons) * math.sqrt(variance))

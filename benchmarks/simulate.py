@@ -96,16 +96,16 @@ def tune(seed, noise=0.04, start_seconds=0.5, epoch_seconds=3):
 
 if __name__ == "__main__":
     for groups, loaders in ((1, 2), (3, 3), (3, 7), (12, 7)):
-        even = [f"{false_alarms(groups, loaders, repeats, 1000):.1%}" for repeats in (3, 5)]
-        mixed = false_alarms(groups, loaders, 3, 1000, lambda loader: 0.01 * 3 ** (loader % 3))
+        even = [f"{false_alarms(groups, loaders, repeats, 500):.1%}" for repeats in (3, 5)]
+        mixed = false_alarms(groups, loaders, 3, 500, lambda loader: 0.01 * 3 ** (loader % 3))
         print(
             f"{groups} x {loaders} cells: false alarms at 3 and 5 repeats {even}, with noise of 1 to 9% {mixed:.1%}",
             end="",
         )
-        print(f"; 20% gaps found {gaps_found(groups, loaders, 500):.1%}")
-    gaps, shares = np.array([tune(seed) for seed in range(300)]).T
+        print(f"; 20% gaps found {gaps_found(groups, loaders, 200):.1%}")
+    gaps, shares = np.array([tune(seed) for seed in range(100)]).T
     print(
-        f"tune: within 5% of the best in {np.mean(gaps <= 0.05):.0%} of 300 searches, mean gap {gaps.mean():.1%}, ",
+        f"tune: within 5% of the best in {np.mean(gaps <= 0.05):.0%} of 100 searches, mean gap {gaps.mean():.1%}, ",
         end="",
     )
     print(f"in {shares.mean():.0%} of the grid's time (at most {shares.max():.0%})")

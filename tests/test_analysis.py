@@ -90,11 +90,11 @@ def test_intervals_cover_the_truth_95_times_in_100():
 
 
 def test_identical_cells_are_seldom_called_different_and_real_gaps_are_found():
-    assert simulate.false_alarms(groups=3, loaders=6, repeats=3, rounds=200) <= 0.07
+    assert simulate.false_alarms(groups=3, loaders=6, repeats=3, rounds=200) <= 0.05
     assert simulate.gaps_found(groups=3, loaders=6, rounds=200) >= 0.9
     rng = np.random.default_rng(0)
     grids = np.exp(rng.normal(0, 0.05, (200, 9, 2, 3))).tolist()
-    assert np.mean([any(outcome in ("slower", "faster") for outcome, _ in judge(grid)) for grid in grids]) <= 0.07
+    assert np.mean([any(outcome in ("slower", "faster") for outcome, _ in judge(grid)) for grid in grids]) <= 0.05
 
 
 def test_the_search_lands_near_the_best_in_a_fraction_of_the_time():

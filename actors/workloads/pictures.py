@@ -31,7 +31,7 @@ def size_of(data: bytes) -> tuple[int, int]:
 
 
 def decode(data: bytes, rows: int | None = None) -> np.ndarray:
-    """Height x width x RGB, uint8, whatever the format and colour mode. Below the first `rows`, some may be left out."""
+    """Height x width x RGB, uint8, whatever the format and colour mode. Rows past `rows` may be left out."""
     if size := _fast_size(data):
         height = (rows or size[0]) + 16  # a row's colour is blended with that of the block below it
         if height < size[0] and (frame := _segments(data)[0].get(_BASELINE)):
