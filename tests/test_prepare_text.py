@@ -73,7 +73,7 @@ SAVED_AS = {
     "secretly-packed.jsonl": gzip.compress(CLEAN),
     "no ending [1]": CLEAN,
     "commas.csv": delimited(),
-    "excel.csv": b"\xef\xbb\xbfsep=;\r\nMy corpus;\r\n;\r\n" + delimited(";", ("N", " Text ")) + b";\r\n",
+    "excel.csv": b"\xef\xbb\xbfsep=;\r\nMy corpus;\r\n;\r\n" + delimited(";", ("N", "Text ")) + b";\r\n",
     "captions.tsv": delimited("\t", ("n", "caption")),
     "quoted.csv.gz": gzip.compress(delimited(quoting=csv.QUOTE_ALL)),
     "table.parquet": parquet(),
@@ -86,6 +86,11 @@ def test_every_way_of_saving_gives_the_same_samples(prepare, name):
     Path(name).write_bytes(SAVED_AS[name])
     assert texts(prepare(name)) == TEXTS
     assert Path(name).read_bytes() == SAVED_AS[name]
+
+
+def test_spaces_after_the_commas_are_not_text_where_the_header_has_them_too(prepare):
+    Path("a.csv").write_text('n, text\n1, one\n2, "two, three"\n')
+    assert texts(prepare("a.csv")) == ["one", "two, three"]
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes(prepare):
