@@ -102,7 +102,8 @@ def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None)
     outside making batches, while the rank waits, goes to handing them over.
     """
     samples = sum(t.samples for t in times)
-    shared = (over(fmean, (rank.transform_alone_seconds for rank in record.ranks)) or 0) * samples
+    each = over(fmean, (rank.transform_alone_seconds for rank in record.ranks))
+    shared = (each or 0) * samples
     fetches = [(epoch.fetching, t) for rank in record.ranks for epoch, t in zip(rank.epochs, times, strict=True)]
     waited = sum(sum(t.wait_seconds) + t.first_batch_seconds * len(t.wait_seconds) for t in times)
     making, on_core, handing = waited, min(cpu_seconds or 0, waited), 0.0
@@ -114,6 +115,6 @@ def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None)
         making = on_core = cpu_seconds
     is_built_in = ":" not in record.cell.loader
     shared = 0 if shared > 2 * making and not is_built_in else shared  # then the loader does not call it
-    transform = min(shared if is_built_in and shared else max(shared, on_core), making)
+    transform = min(shared if is_built_in and each is not None else max(shared, on_core), making)
     total = making + handing or 1
     return {"reading": (making - transform) / total, "transform": transform / total, "hand-over": handing / total}

@@ -220,6 +220,8 @@ def _deadline(seconds: float) -> Callable[[], bool]:
 
 def _time_transform(data: Prepared | None, pipeline: Pipeline) -> float | None:
     """Seconds for one sample, from some that lie in memory. Timing it within the loop would slow the loop."""
+    if data and data.manifest.modality == "tokens" and not isinstance(pipeline, UserPipeline):
+        return 0  # they are stored as the model takes them
     if not data or "parquet" not in data.manifest.formats:
         return None
     import pyarrow.parquet as pq
