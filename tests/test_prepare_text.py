@@ -73,7 +73,7 @@ SAVED_AS = {
     "secretly-packed.jsonl": gzip.compress(CLEAN),
     "no ending [1]": CLEAN,
     "commas.csv": delimited(),
-    "excel.csv": b"\xef\xbb\xbfsep=;\r\nMy corpus;\r\n;\r\n" + delimited(";", ("N", "Text ")) + b";\r\n",
+    "excel.csv": b"\xef\xbb\xbfsep=;\r\nMy corpus;\r\n;\r\n" + delimited(";", ("N", " Text ")) + b";\r\n",
     "captions.tsv": delimited("\t", ("n", "caption")),
     "quoted.csv.gz": gzip.compress(delimited(quoting=csv.QUOTE_ALL)),
     "table.parquet": parquet(),

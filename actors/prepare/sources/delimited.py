@@ -53,7 +53,7 @@ def read(part: Part, wanted: Wanted) -> Rows:
             return
         at, delimiter, header = _find_header(top, wanted, ".tsv" in part.path.lower())
         lines.take_back(top[at + 1 :])
-        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "id, text"
+        spaced = len(header) > 1 and all(name == f" {name.strip()}" for name in header[1:])  # typed as "id, text"
         header = [name.lstrip(" ") for name in header] if spaced else header
         records = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         while True:
