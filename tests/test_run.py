@@ -91,7 +91,12 @@ def test_a_stopped_run_leaves_no_process_and_resumes_what_is_unfinished(tmp_path
     Path("job.yaml").write_text(json.dumps(job))
     env = os.environ | {"FEEDBENCH_TEST_MARK": str(tmp_path)}
     process = subprocess.Popen(
-        ["feedbench", "run", "job.yaml"], env=env, stdout=subprocess.PIPE, text=True, start_new_session=True
+        ["feedbench", "run", "job.yaml"],
+        env=env,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     )
     until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
     (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
