@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes_what_is_unfinished(tmp_path
         "options": options,
     }
     Path("job.yaml").write_text(json.dumps(job))
+    scratch_before = set(Path(tempfile.gettempdir()).glob("feedbench-*-0"))
     env = os.environ | {"FEEDBENCH_TEST_MARK": str(tmp_path)}
     process = subprocess.Popen(
         ["feedbench", "run", "job.yaml"],
@@ -104,7 +106,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes_what_is_unfinished(tmp_path
     if stop == signal.SIGINT:
         assert (process.returncode, "incomplete" in table) == (130, True)
     until(lambda: not marked_processes(str(tmp_path)), 2 if stop == signal.SIGINT else 30)
-    assert not list(Path("/tmp").glob("feedbench-??????????-0"))
+    assert set(Path(tempfile.gettempdir()).glob("feedbench-*-0")) <= scratch_before
     (run,) = Path("results/raw/runs").iterdir()
     assert len(finished_trials(str(run))) == 1
     if stop == signal.SIGKILL:
