@@ -1,6 +1,6 @@
 """`prepare` against the libraries' own writers.
 
-python -m benchmarks.prepare [text images tokens memory]
+python -m benchmarks.prepare [text images tokens sources memory]
 """
 
 import json
@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from statistics import median
 
 import orjson
 import psutil
@@ -18,11 +19,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import feedbench
-from actors.contracts.names import TAR_MEMBERS
+from actors.contracts.names import FORMATS, TAR_MEMBERS
 from benchmarks.common import jsonl, main, pictures, row, timed, tokenizer
 from orchestrator import cluster
 
 THREE = ["parquet", "webdataset", "mds"]
+OURS = ["webdataset", "mds", "arrow"]  # sources that are made by preparing
 
 
 def _fresh(action, *arguments, **settings):
@@ -32,13 +34,11 @@ def _fresh(action, *arguments, **settings):
 
 
 def _ours(**settings):
-    """Twice, since the first time the workers import our code. Ray's start stands apart."""
+    """On a Ray that has just started, so the workers import our code on the clock. Ray's start stands apart."""
     start = time.perf_counter()
     with cluster.connect():
         ray_seconds = time.perf_counter() - start
-        return [
-            _fresh(feedbench.prepare, output_dir="out", tokenizer=tokenizer(), **settings) for _ in range(2)
-        ], ray_seconds
+        return _fresh(feedbench.prepare, output_dir="out", tokenizer=tokenizer(), **settings), ray_seconds
 
 
 def _libraries(samples, columns):
@@ -63,12 +63,14 @@ def _libraries(samples, columns):
     return _fresh(write)
 
 
-def _compare(ours, baseline):
-    (first, second), ray_seconds = ours
+def _compare(baseline, **settings):
+    rounds = [(baseline(), *_ours(formats=THREE, **settings)) for _ in range(3)]
+    theirs, ours, ray_seconds = map(median, zip(*rounds, strict=True))
+    ratios = ", ".join(f"{a / b:.2f}" for a, b, _ in rounds)
     row(
-        f"libraries {baseline:.1f} s",
-        f"feedbench {first:.1f} s, again {second:.1f} s",
-        f"{baseline / first:.1f}x",
+        f"baseline {theirs:.1f} s",
+        f"feedbench {ours:.1f} s",
+        f"{theirs / ours:.2f}x ({ratios})",
         f"Ray's start {ray_seconds:.1f} s",
     )
 
@@ -89,10 +91,9 @@ def text():
             for _ in range(written >> 22):
                 target.write(block)
 
-    baseline, ours = _libraries(samples, {"id": "int", "text": "str"}), _ours(input=path, formats=THREE)
+    _compare(lambda: _libraries(samples, {"id": "int", "text": "str"}), input=path)
     written, block = sum(file.stat().st_size for file in Path("out").rglob("*")), bytes(1 << 22)
-    _compare(ours, baseline)
-    row(f"parsing once and writing as many bytes, on one core: {_fresh(floor):.1f} s")
+    row(f"parsing once and writing as many bytes, on one core: {median(_fresh(floor) for _ in range(3)):.1f} s")
 
 
 def images():
@@ -103,8 +104,8 @@ def images():
         files = enumerate(sorted(folder.glob("*/*.jpg")))
         return ({"id": n, "image": file.read_bytes(), "label": int(file.parent.name[5:])} for n, file in files)
 
-    baseline = _libraries(samples, {"id": "int", "image": "bytes", "label": "int"})
-    _compare(_ours(input=folder, modality="images", formats=THREE), baseline)
+    columns = {"id": "int", "image": "bytes", "label": "int"}
+    _compare(lambda: _libraries(samples, columns), input=folder, modality="images")
 
 
 def tokens():
@@ -113,31 +114,66 @@ def tokens():
 
     texts = [json.loads(line)["text"] for line in jsonl(150).read_text().splitlines()]
     encode = Tokenizer.from_file(str(tokenizer() / "tokenizer.json")).encode_batch_fast
-    alone = timed(lambda: [len(encode(texts[start : start + 1000])) for start in range(0, len(texts), 1000)])
-    (first, _), _ = _ours(input=jsonl(150), modality="tokens", formats=THREE)
-    row(f"tokenizer {alone:.1f} s", f"feedbench {first:.1f} s", f"{alone / first:.0%} of its rate")
+    batches = [texts[start : start + 1000] for start in range(0, len(texts), 1000)]
+    _compare(lambda: timed(lambda: [len(encode(batch)) for batch in batches]), input=jsonl(150), modality="tokens")
+
+
+def _time_and_peak(**settings):
+    """Seconds, and the most memory that any of Ray's processes has held, in MB."""
+    peak, done = [0], threading.Event()
+
+    def look():
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error, OSError, IndexError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak[0] = max(peak[0], int(status.split("VmHWM:")[1].split()[0]))
+
+    def watch():
+        while not done.wait(0.5):
+            look()
+
+    with cluster.connect():
+        threading.Thread(target=watch).start()
+        seconds = _fresh(feedbench.prepare, output_dir="out", tokenizer=tokenizer(), **{"formats": THREE} | settings)
+        done.set()
+        look()
+    shutil.rmtree("out")
+    return f"{seconds:.1f} s", f"{peak[0] / 1e3:.0f} MB"
+
+
+def sources():
+    """the same 1 GB of text as one file of each kind: the time, and the largest task's peak memory"""
+    import pyarrow.csv
+    import pyarrow.json
+
+    path, packed = jsonl(1000), Path("sources")
+    shutil.rmtree(packed, ignore_errors=True)
+    with cluster.connect():
+        made = feedbench.prepare(input=path, output_dir=packed, formats=OURS, shards=1, tokenizer=tokenizer())
+    table = pyarrow.json.read_json(path).select(["text"])
+    pyarrow.csv.write_csv(table, packed / "text.csv")
+    pq.write_table(table, packed / "one-row-group.parquet", use_dictionary=False)
+    del table
+    for ending, codec in (("gz", "gzip"), ("zst", "zstd")):
+        with path.open("rb") as source, pa.CompressedOutputStream(packed / f"text.jsonl.{ending}", codec) as target:
+            shutil.copyfileobj(source, target)
+    for file in (path, *sorted(packed.glob("*.*")), *(Path(made.shards(name)[0]) for name in OURS)):
+        if not file.name.startswith("."):
+            row(file.name, *_time_and_peak(input=file))
+    shutil.rmtree(packed)
 
 
 def memory():
-    """the largest task's peak, and the time, at 1 GB and 10 GB"""
-    for megabytes in (1000, 10_000):
-        path, peak, done = jsonl(megabytes), [0], threading.Event()
-
-        def watch(peak=peak, done=done):
-            while not done.wait(0.5):
-                for process in psutil.Process().children(recursive=True):
-                    with suppress(psutil.Error, OSError, IndexError):
-                        status = Path(f"/proc/{process.pid}/status").read_text()
-                        peak[0] = max(peak[0], int(status.split("VmHWM:")[1].split()[0]))
-
-        with cluster.connect():
-            threading.Thread(target=watch).start()
-            seconds = _fresh(feedbench.prepare, input=path, formats=THREE, output_dir="out", tokenizer=tokenizer())
-            done.set()
-        row(f"{megabytes // 1000} GB", f"{seconds:.1f} s", f"{peak[0] / 1e3:.0f} MB")
-    shutil.rmtree("out")
-    path.unlink()
+    """the time, and the largest task's peak memory, at 1 GB and 10 GB, then in all formats"""
+    row("1 GB", *_time_and_peak(input=jsonl(1000)))
+    row("10 GB", *_time_and_peak(input=jsonl(10_000)))
+    jsonl(10_000).unlink()
+    row("1 GB, all formats", *_time_and_peak(input=jsonl(1000), formats=list(FORMATS)))
+    row(
+        "1 GB of images, all formats", *_time_and_peak(input=pictures(10_000), modality="images", formats=list(FORMATS))
+    )
+    row("50 MB as tokens, all formats", *_time_and_peak(input=jsonl(50), modality="tokens", formats=list(FORMATS)))
 
 
 if __name__ == "__main__":
-    main([text, images, tokens, memory])
+    main([text, images, tokens, sources, memory])

@@ -47,6 +47,7 @@ _EMBEDDED_ENV = STAY_ON_THIS_MACHINE | {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill our Train workers for what a loader allocates
 }
+_NEEDLESS_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 
 
 def is_embedded() -> bool:
@@ -125,7 +126,11 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     stack.callback(name_rays_processes)
     stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
     # Even without a dashboard Ray starts its server, which asks the clouds' metadata addresses, and an autoscaler.
-    with mock.patch.multiple(node.Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT):
+    # Nobody reads what the log monitor forwards, and with the dashboard's libraries "missing" none is imported.
+    with (
+        mock.patch.multiple(node.Node, **dict.fromkeys(_NEEDLESS_SERVICES, mock.DEFAULT)),
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
+    ):
         ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, **options)
     name_rays_processes()
 

@@ -18,7 +18,7 @@ from actors.prepare.tokenizer import DEFAULT_TOKENIZER, save_tokenizer, settle_t
 from analysis.text import count, listed, size
 from orchestrator import cluster
 from orchestrator.console import note, say
-from orchestrator.passes import SKIPPED_FILE, Passes
+from orchestrator.passes import SKIPPED_FILE, WORK_VERSION, Passes
 from orchestrator.prepare_job import DEFAULT_INPUT, PrepareJob, has_default_input
 from orchestrator.settings import lasting
 from orchestrator.staging import Staging
@@ -58,7 +58,7 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
             if current and (dropped := [name for name in current.manifest.formats if name not in formats]):
                 note(f"The input or the settings changed, so the old {listed(dropped)} shards will go too.")
 
-        staging.begin(f"{fingerprint} {sorted(formats)}")
+        staging.begin(f"{WORK_VERSION} {fingerprint} {sorted(formats)}")
         if not inputs:
             note(f"No --input and no ./{DEFAULT_INPUT}: preparing the built-in sample of generated {job.modality}.")
             with storage.writable(f"{staging.work}/sample") as folder:
@@ -69,10 +69,11 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
         tokenizer_json = Path(scratch, "tokenizer.json").read_bytes() if job.modality == "tokens" else None
 
         with cluster.connect():
-            passes = Passes(job, staging, found)
-            threads = len(found.pieces) < passes.cores
-            passes.read(Reading(wanted, job.on_bad_sample == "skip", tokenizer, tokenizer_json, threads))
-            content = passes.write(formats)
+            passes = Passes(
+                job, staging, found, Reading(wanted, job.on_bad_sample == "skip", tokenizer, tokenizer_json)
+            )
+            passes.read()
+            content = passes.write(formats, same.manifest.shard_samples if same else None)
         kept = (
             {name: n for name, n in same.manifest.files.items() if name.partition("/")[0] not in formats}
             if same

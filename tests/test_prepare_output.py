@@ -16,7 +16,8 @@ from support import marked_processes, stored, until, write_jsonl
 
 import feedbench
 from actors.contracts.manifest import open_prepared
-from orchestrator import passes, staging
+from orchestrator import staging
+from orchestrator.prepare_tasks import Workers
 from orchestrator.sharding import cut_shards, shard_sizes
 
 pytestmark = pytest.mark.usefixtures("ray_here")
@@ -133,7 +134,7 @@ def test_the_shards_do_not_depend_on_the_number_of_tasks(prepare, monkeypatch):
     formats = ["parquet", "webdataset", "mds", "litdata", "arrow"]
     prepare(formats=formats)
     monkeypatch.setattr(
-        passes.Passes, "_in_order", lambda self, task, calls, ahead: (task(*map(_fetched, call)) for call in calls)
+        Workers, "in_order", lambda self, task, calls, sparingly=False: (task(*map(_fetched, call)) for call in calls)
     )
     prepare(formats=formats, output_dir="serial")
     assert {k: v[0] for k, v in snapshot().items()} == {k: v[0] for k, v in snapshot("serial/text").items()}

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -11,13 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import stored, write_jsonl
 
 import feedbench
 from actors.prepare.pieces import File, Wanted
-from actors.prepare.sources import jsonl, survey
+from actors.prepare.sources import jsonl, streams, survey
 
 pytestmark = pytest.mark.usefixtures("ray_here")
 
@@ -48,13 +49,21 @@ def parquet():
     return file.getvalue()
 
 
-def tar():
+def arrow(open_writer):
+    table = pa.table({"other": range(7), "text": TEXTS})
+    with open_writer(file := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return file.getvalue()
+
+
+def tar(texts=TEXTS, folder=".", other=b""):
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
-        for number, text in enumerate(TEXTS):
+        for number, text in enumerate(texts):
             for name, content in (
-                (f"./._{number}.txt", b"\0"),
-                (f"./{number}.txt", text.encode()),
-                (f"./{number}.json", b"{}"),
+                (f"{folder}/._{number}.txt", b"\0"),
+                (f"{folder}/{number}.txt", text.encode()),
+                (f"{folder}/{number}.json", b"{}"),
+                (f"{folder}/{number}.bin", other),
             ):
                 member = tarfile.TarInfo(name)
                 member.size = len(content)
@@ -77,14 +86,23 @@ SAVED_AS = {
     "captions.tsv": delimited("\t", ("n", "caption")),
     "quoted.csv.gz": gzip.compress(delimited(quoting=csv.QUOTE_ALL)),
     "table.parquet": parquet(),
+    "joined.csv": b"".join(b"\xef\xbb\xbf" + part for part in (delimited(), b"n,text\n")),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.arrow": arrow(pa.ipc.new_file),
     "shard.tar": tar(),
+    "long-names.tar.gz": gzip.compress(tar(folder="long" * 40)),
+    "tars-within.tar": tar(other=tar(["not a sample"] * 4)),
 }
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
-def test_every_way_of_saving_gives_the_same_samples(prepare, name):
+def test_every_way_of_saving_gives_the_same_samples_whole_or_in_pieces(prepare, name, monkeypatch, capsys):
     Path(name).write_bytes(SAVED_AS[name])
     assert texts(prepare(name)) == TEXTS
+    capsys.readouterr()
+    monkeypatch.setitem(survey._PIECE_BYTES, "text", len(SAVED_AS[name]) // (3 if "tar.gz" in name else 9))
+    assert texts(prepare(name, output_dir="in-pieces")) == TEXTS
+    assert re.search(r"in \d+ pieces", capsys.readouterr().err)
     assert Path(name).read_bytes() == SAVED_AS[name]
 
 
@@ -146,6 +164,40 @@ def test_a_split_file_keeps_its_order_line_numbers_and_limit(prepare, monkeypatc
     assert texts(prepare("a.jsonl", limit=90, shards=7)) == list(map(str, range(90)))
 
 
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.text('ab,,"""\n\n\r\té', min_size=60, max_size=120), st.integers(8, 40), st.sampled_from(",\t"))
+def test_a_csv_read_in_pieces_gives_the_same_samples_and_bad_lines(prepare, monkeypatch, rows, piece_bytes, between):
+    Path("a.csv").write_bytes(f"n{between}text\n0{between}first\n{rows}".encode())
+    found = []
+    for size in (1000, piece_bytes):
+        monkeypatch.setitem(survey._PIECE_BYTES, "text", size)
+        prepared = prepare("a.csv", on_bad_sample="skip", output_dir=str(size))
+        found.append((texts(prepared), [file.read_text() for file in Path(prepared.folder).glob("skipped.jsonl")]))
+    assert found[0] == found[1]
+
+
+def test_ordinary_csv_and_tar_are_entered_where_a_sample_begins():
+    """A wrong guess costs no sample, but it has the piece read again on its own."""
+    Path("a.csv").write_bytes(delimited() + delimited()[8:] * 50)
+    Path("a.tar").write_bytes(tar(TEXTS * 20))
+    for name in ("a.csv", "a.tar"):
+        found = survey.survey([name], Wanted("text"), "out").parts[0]
+        parts = streams.byte_ranges(found.reader, File(name, found.size, ""), found.size // 6 + 1)
+        assert min(len(list(part.reader(part, Wanted("text")))) for part in parts) > 0
+        assert [part.ended for part in parts[:-1]] == [part.began for part in parts[1:]]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.parquet"])
+def test_an_unpacked_file_is_still_named_with_its_line(prepare, monkeypatch, name):
+    monkeypatch.setitem(survey._PIECE_BYTES, "text", 1000)
+    rows = [{"text": text} for text in [*map(str, range(4999)), None]]
+    Path("a.jsonl.gz").write_bytes(gzip.compress(Path(write_jsonl("a.jsonl", rows)).read_bytes()))
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet", row_group_size=3000)
+    with pytest.raises(feedbench.UsageError, match=f"/{name}, (line|row) 5000: its field 'text' is null"):
+        prepare(name)
+    assert Path("data-output/.text.partial/unpacked/0").exists()
+
+
 @given(st.lists(st.text(max_size=30), max_size=20), st.integers(1, 60), st.sampled_from(["\n", "\r\n"]))
 def test_byte_ranges_hold_each_line_once(tmp_path_factory, documents, piece_bytes, ending):
     path = tmp_path_factory.getbasetemp() / "ranges.jsonl"
@@ -178,7 +230,9 @@ def test_a_folder_of_copies_in_several_formats_is_refused(prepare, data_dir):
 
 @pytest.mark.parametrize("modality", ["text", "tokens", "images", "image+text"])
 @pytest.mark.parametrize("format", ["parquet", "webdataset", "mds", "arrow"])
-def test_existing_shards_give_their_samples(prepare, data_dir, modality, format):
+def test_existing_shards_give_their_samples(prepare, data_dir, modality, format, monkeypatch):
+    if format == "mds":
+        monkeypatch.setitem(survey._PIECE_BYTES, modality, 500)
     again = prepare(data_dir / modality / format, modality=modality, seq_len=16)
     assert stored(again) == pq.read_table(data_dir / modality / "parquet").to_pylist()
 

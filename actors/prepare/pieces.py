@@ -1,7 +1,9 @@
 """The unit of reading: a part of the input that one task turns into samples."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 from actors.contracts.names import Modality
@@ -75,7 +77,44 @@ class Part:
     start: int = 0  # in the reader's own unit: bytes, row groups
     stop: int | None = None
     extra: Any = None
-    lines: int = field(default=0, compare=False)  # how many it turned out to hold, to number those of the next part
+    copy: str | None = None  # where the content lies unpacked, if it is read from there
+    continues: bool = False  # whether its lines are numbered on from those of the part before
+    exact: bool = False  # whether a sample is known to begin at `start`
+    # What reading it showed: how many lines it holds, and for `guessed` parts the bytes that were really read.
+    lines: int = field(default=0, compare=False)
+    began: int | None = field(default=None, compare=False)
+    ended: int | None = field(default=None, compare=False)
+
+    @property
+    def location(self) -> str:
+        return self.copy or self.path
+
+    def guessed(self, guess: Callable[[int], int]) -> tuple[int, float]:
+        """Where to begin and stop, in a format whose samples cannot be told for certain from the middle of a file.
+
+        `guess` gives a byte, from an offset on, at which a sample seems to begin. The reader sets `ended` to where the
+        next one truly does. If the next part began elsewhere, the driver has it read again from there.
+        """
+        self.began = self.start if self.exact or not self.start else guess(self.start)
+        return self.began, math.inf if self.stop is None else guess(self.stop)
+
+
+def parts_between(reader: Reader, path: str, starts: Sequence[int], sizes: Sequence[int]) -> list[Part]:
+    return [
+        Part(reader, path, size, start, stop, continues=number > 0)
+        for number, (start, stop, size) in enumerate(zip(starts, [*starts[1:], None], sizes, strict=True))
+    ]
+
+
+def runs(sizes: Sequence[int], piece_bytes: int) -> tuple[list[int], list[int]]:
+    """Joins neighbours into runs of up to `piece_bytes`. Gives each run's first index, and its size."""
+    firsts, totals = [0], [0]
+    for index, size in enumerate(sizes):
+        if totals[-1] and totals[-1] + size > piece_bytes:
+            firsts.append(index)
+            totals.append(0)
+        totals[-1] += size
+    return firsts, totals
 
 
 Piece = list[Part]
@@ -83,13 +122,6 @@ Piece = list[Part]
 
 def gather(parts: list[Part], piece_bytes: int) -> list[Piece]:
     """Group neighbouring small parts, so that thousands of files don't make thousands of tasks."""
-    most_parts = 1000
-    pieces: list[Piece] = []
-    filled = piece_bytes
-    for part in parts:
-        if filled + part.size > piece_bytes or not pieces or len(pieces[-1]) == most_parts:
-            pieces.append([])
-            filled = 0
-        pieces[-1].append(part)
-        filled += part.size
-    return pieces
+    least = piece_bytes // 1000  # opening a file costs something, however small it is
+    firsts, _ = runs([max(part.size, least, 1) for part in parts], piece_bytes)
+    return [parts[first:stop] for first, stop in pairwise([*firsts, len(parts)]) if first < stop]

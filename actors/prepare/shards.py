@@ -1,4 +1,4 @@
-"""The second pass: each shard is cut from the spools and written in every format at once."""
+"""The second pass: each shard is written in every format at once."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from actors.contracts import storage
 from actors.contracts.names import Format
+from actors.prepare.arrays import from_numbers, to_numbers
 from actors.prepare.formats import WRITERS
 
 
@@ -40,7 +41,7 @@ class Writing:
     classes: list[str] | None
 
 
-def write_shard(shard: Shard, writing: Writing) -> dict[Format, Any]:
+def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> dict[Format, Any]:
     """Returns, for each format, what its index needs to know of this shard."""
     with ExitStack() as stack:
         writers = {
@@ -49,13 +50,13 @@ def write_shard(shard: Shard, writing: Writing) -> dict[Format, Any]:
             )
             for name in writing.formats
         }
-        for batch in _samples(shard, writing):
+        for batch in _samples(shard, batches, writing):
             for writer in writers.values():
                 writer.write(batch)
         return {name: writer.close() for name, writer in writers.items()}
 
 
-def _units(cuts: list[Cut]) -> Iterator[pa.RecordBatch]:
+def spooled_batches(cuts: list[Cut]) -> Iterator[pa.RecordBatch]:
     for cut in cuts:
         remote = storage.is_remote(cut.spool)
         with (
@@ -71,7 +72,7 @@ def _packed(runs: Iterator[pa.RecordBatch], seq_len: int) -> Iterator[pa.RecordB
     held: list[np.ndarray] = []
     count = 0
     for run in runs:
-        held.append(run.column(0).to_numpy())
+        held.append(to_numbers(run.column(0)))
         count += len(run)
         if count >= max(seq_len, 2 << 20):
             tokens = np.concatenate(held)
@@ -83,19 +84,19 @@ def _packed(runs: Iterator[pa.RecordBatch], seq_len: int) -> Iterator[pa.RecordB
 
 
 def _rows_of(tokens: np.ndarray, seq_len: int) -> pa.RecordBatch:
-    return pa.record_batch({"tokens": pa.FixedSizeListArray.from_arrays(tokens, seq_len)})
+    return pa.record_batch({"tokens": pa.FixedSizeListArray.from_arrays(from_numbers(tokens), seq_len)})
 
 
-def _samples(shard: Shard, writing: Writing) -> Iterator[pa.RecordBatch]:
+def _samples(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> Iterator[pa.RecordBatch]:
     """The shard's samples with their ids, in the types that every format stores."""
-    batches = _units(shard.cuts)
     numbers = {name: number for number, name in enumerate(writing.classes or ())}
     next_id = shard.first_id
     for batch in _packed(batches, writing.seq_len) if writing.seq_len else batches:
-        columns = {"id": pa.array(np.arange(next_id, next_id + len(batch)))}
+        columns = {"id": from_numbers(np.arange(next_id, next_id + len(batch)))}
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if name == "label":
-                columns[name] = pa.array([numbers[x] if numbers else int(x) for x in column.to_pylist()], pa.int64())
+                labels = [numbers[x] if numbers else int(x) for x in column.to_pylist()]
+                columns[name] = from_numbers(np.array(labels, np.int64))
             else:
                 columns[name] = column
         next_id += len(batch)

@@ -16,8 +16,10 @@ import pyarrow as pa
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.contracts.manifest import TokenizerInfo
-from actors.prepare.pieces import BadSample, Piece, Place, Wanted
+from actors.prepare.arrays import from_bytes, from_numbers
+from actors.prepare.pieces import BadSample, Part, Piece, Place, Wanted
 from actors.prepare.rows import Fields
+from actors.prepare.sources.tables import read_arrow, read_parquet
 
 _LONG_DOCUMENT_CHARS = 1 << 20
 _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\w)")
@@ -31,7 +33,7 @@ class Reading:
     skip_bad: bool
     tokenizer: TokenizerInfo | None
     tokenizer_json: bytes | None
-    threads: bool  # whether there are too few pieces to keep the cores busy otherwise
+    threads: bool = False  # whether there are too few pieces to keep the cores busy otherwise
 
 
 @dataclass
@@ -42,12 +44,29 @@ class Bad:
     units_before: int
     whole_file: bool = False  # no later sample can be found, so skipping would lose an unknown number
 
+    def at(self, part: Part, lines_before: int) -> str | None:
+        if not isinstance(self.place, int):
+            return self.place
+        unit = "row" if part.reader in (read_parquet, read_arrow) or part.extra is not None else "line"
+        return f"{unit} {lines_before + self.place}"
+
+    def message(self, part: Part, lines_before: int) -> str:
+        return f"{', '.join(filter(None, [part.path, self.at(part, lines_before)]))}: {self.cause.rstrip('.')}."
+
+    def error(self, part: Part, lines_before: int = 0) -> UsageError:
+        message = self.message(part, lines_before)
+        if self.whole_file:
+            return UsageError(f"cannot read {message}")
+        return UsageError(f"{message}\nMend it, or pass --on-bad-sample skip to list such samples and go on.")
+
 
 @dataclass
 class Spooled:
     batch_units: list[int] = field(default_factory=list)
     bytes: int = 0
     lines: list[int] = field(default_factory=list)  # of each part
+    began: int | None = None  # of the first part
+    ended: int | None = None  # of the last
     bad: list[Bad] = field(default_factory=list)
     first_use: dict[str, int] = field(default_factory=dict)  # of each label, in units
     named_labels: bool = False
@@ -55,6 +74,10 @@ class Spooled:
     @property
     def units(self) -> int:
         return sum(self.batch_units)
+
+    def note_label(self, label: int | str, unit: int) -> None:
+        self.first_use.setdefault(str(label), unit)
+        self.named_labels |= isinstance(label, str)
 
 
 class _Samples:
@@ -79,8 +102,7 @@ class _Samples:
             sample = (self._fields.image(row, source), self._fields.text(row))
         else:
             image, label = self._fields.image(row, source), self._fields.label(row)
-            self._spooled.first_use.setdefault(str(label), self.units)
-            self._spooled.named_labels |= isinstance(label, str)
+            self._spooled.note_label(label, self.units)
             sample = (image, str(label).encode())
         self._rows.append(sample)
         self.held_bytes += sum(map(len, sample)) + 64
@@ -88,7 +110,7 @@ class _Samples:
 
     def take(self) -> pa.RecordBatch:
         columns = list(zip(*self._rows, strict=True)) or [()] * len(self._names)
-        arrays = [pa.array(c, pa.binary()).view(t) for c, t in zip(columns, self.schema.types, strict=True)]
+        arrays = list(map(from_bytes, columns, self.schema.types))
         self._rows, self.held_bytes = [], 0
         return pa.record_batch(arrays, self.schema)
 
@@ -135,7 +157,7 @@ class _Tokens:
         self._documents, self.held_bytes = [], 0
         tokens = np.concatenate(runs)
         self.units += len(tokens)
-        return pa.record_batch([tokens], self.schema)
+        return pa.record_batch([from_numbers(tokens)], self.schema)
 
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
@@ -167,37 +189,47 @@ def _rows(piece: Piece, wanted: Wanted) -> Iterator[tuple[int, Place, Mapping[st
             return
 
 
-def spool_piece(piece: Piece, reading: Reading, location: str, most_units: int | None) -> Spooled:
-    """Read a piece into the Arrow file at `location`, stopping early at a bad sample or when there is enough."""
-    spooled = Spooled()
+def checked_batches(
+    piece: Piece, reading: Reading, spooled: Spooled, most_units: int | None = None
+) -> Iterator[pa.RecordBatch]:
+    """A piece's samples, until a bad one stops it or there are enough. All else that is found goes into `spooled`."""
     collector = _Tokens(reading) if reading.wanted.modality == "tokens" else _Samples(reading, spooled)
-    folder, _, name = location.rpartition("/")
-    with storage.writable(folder) as local, pa.ipc.new_file(str(local / name), collector.schema) as writer:
 
-        def flush() -> None:
-            if batch := collector.take():
-                writer.write_batch(batch)
-                spooled.batch_units.append(len(batch))
-                spooled.bytes += batch.nbytes
+    def flush() -> Iterator[pa.RecordBatch]:
+        if batch := collector.take():
+            spooled.batch_units.append(len(batch))
+            spooled.bytes += batch.get_total_buffer_size()
+            yield batch
 
-        for index, place, row in _rows(piece, reading.wanted):
-            try:
-                if isinstance(row, Exception):
-                    raise row
-                collector.add(row, piece[index].path)
-            except (BadSample, UsageError) as error:
-                whole_file = isinstance(error, UsageError)
-                if most_units:  # whether it lies within the limit hangs on an exact count
-                    flush()
-                spooled.bad.append(Bad(index, _storable(place), _storable(str(error)), collector.units, whole_file))
-                if not reading.skip_bad:
-                    break
-            if collector.held_bytes >= collector.batch_bytes:
-                flush()
-            if most_units and collector.units >= most_units:
+    for index, place, row in _rows(piece, reading.wanted):
+        try:
+            if isinstance(row, Exception):
+                raise row
+            collector.add(row, piece[index].path)
+        except (BadSample, UsageError) as error:
+            whole_file = isinstance(error, UsageError)
+            if most_units:  # whether it lies within the limit hangs on an exact count
+                yield from flush()
+            spooled.bad.append(Bad(index, _storable(place), _storable(str(error)), collector.units, whole_file))
+            if not reading.skip_bad:
                 break
-        flush()
-    spooled.lines = [part.lines for part in piece]
+        if collector.held_bytes >= collector.batch_bytes:
+            yield from flush()
+        if most_units and collector.units >= most_units:
+            break
+    yield from flush()
+    spooled.lines, spooled.began, spooled.ended = [part.lines for part in piece], piece[0].began, piece[-1].ended
+
+
+def spool_piece(piece: Piece, reading: Reading, location: str, most_units: int | None) -> Spooled:
+    """Read a piece into the Arrow file at `location`."""
+    spooled = Spooled()
+    folder, _, name = location.rpartition("/")
+    batches = checked_batches(piece, reading, spooled, most_units)
+    if first := next(batches, None):
+        with storage.writable(folder) as local, pa.ipc.new_file(str(local / name), first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write_batch(batch)
     return spooled
 
 

@@ -1,40 +1,72 @@
 """What Ray runs for prepare. A finished task leaves its result behind, so a rerun skips its work."""
 
-from collections.abc import Callable
+import errno
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import pyarrow as pa
 from pydantic import TypeAdapter
 
 from actors.contracts import storage
-from actors.prepare.pieces import Piece
-from actors.prepare.shards import Shard, Writing, write_shard
-from actors.prepare.spool import Reading, Spooled, spool_piece
+from actors.prepare.pieces import Part, Piece, Wanted
+from actors.prepare.shards import Shard, Writing, spooled_batches, write_shard
+from actors.prepare.sources.survey import unreadable
+from actors.prepare.sources.unpacking import split_copy, unpack
+from actors.prepare.spool import Reading, Spooled, checked_batches, spool_piece
 
 T = TypeVar("T")
 _SPOOLED = TypeAdapter(Spooled)
+_NOTHING = TypeAdapter[None](None)
 _WRITTEN = TypeAdapter(dict[Any, Any])
 
 
-def spool_path(work: str, index: int) -> str:
-    return f"{work}/spool/{index}.arrow"
+def spool_path(work: str, name: str) -> str:
+    return f"{work}/spool/{name}.arrow"
 
 
-def read_piece(work: str, index: int, piece: Piece, reading: Reading, most_units: int | None) -> Spooled:
+def unpack_part(work: str, index: int, part: Part, wanted: Wanted, piece_bytes: int) -> list[Part]:
+    location = f"{work}/unpacked/{index}"
+    try:
+        _once(f"{work}/done/unpacked-{index}.json", _NOTHING, lambda: unpack(part, wanted, location))
+    except Exception as error:  # whatever a decompressor or a server raises about this file
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise unreadable(part.path, error) from None
+    return split_copy(part, location, piece_bytes)
+
+
+def read_piece(work: str, name: str, piece: Piece, reading: Reading, most_units: int | None) -> Spooled:
     return _once(
-        f"{work}/done/piece-{index}.json",
+        f"{work}/done/piece-{name}.json",
         _SPOOLED,
-        lambda: spool_piece(piece, reading, spool_path(work, index), most_units),
+        lambda: spool_piece(piece, reading, spool_path(work, name), most_units),
         # A failure may be the network's, so it is never remembered.
         lambda spooled: not any(bad.whole_file or not reading.skip_bad for bad in spooled.bad),
     )
 
 
 def make_shard(work: str, shard: Shard, writing: Writing) -> dict[Any, Any]:
-    marker = f"{work}/done/shard-{shard.index}.json"
-    return _once(marker, _WRITTEN, lambda: write_shard(shard, writing), lambda written: True)
+    return _write_once(work, shard, spooled_batches(shard.cuts), writing)
 
 
-def _once(marker: str, adapter: TypeAdapter[T], work: Callable[[], T], is_final: Callable[[T], bool]) -> T:
+def make_shard_of_files(work: str, shard: Shard, writing: Writing, files: Piece, reading: Reading) -> dict[Any, Any]:
+    """Both passes at once, for files that are one sample each."""
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        yield from checked_batches(files, reading, spooled := Spooled())
+        for bad in spooled.bad:
+            raise bad.error(files[bad.part])
+
+    return _write_once(work, shard, batches(), writing)
+
+
+def _write_once(work: str, shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> dict[Any, Any]:
+    return _once(f"{work}/done/shard-{shard.index}.json", _WRITTEN, lambda: write_shard(shard, batches, writing))
+
+
+def _once(
+    marker: str, adapter: TypeAdapter[T], work: Callable[[], T], is_final: Callable[[T], bool] = lambda _: True
+) -> T:
     if storage.exists(marker):
         return adapter.validate_json(storage.read(marker))
     result = work()

@@ -9,6 +9,8 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from actors.prepare.arrays import to_numbers
+
 _MOST_BUFFERS = 1024  # that one writev() takes
 
 
@@ -38,7 +40,7 @@ def raw_values(column: pa.Array) -> tuple[list[memoryview], np.ndarray]:
         bounds = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset).astype(np.int64)
         content = memoryview(data or b"")
     else:
-        values = (column.flatten() if pa.types.is_fixed_size_list(column.type) else column).to_numpy()
+        values = to_numbers(column)
         bounds = np.arange(len(column) + 1) * (values.nbytes // len(column))
         content = values.data.cast("B")
     return [content[start:stop] for start, stop in pairwise(bounds.tolist())], np.diff(bounds)

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from actors.prepare.arrays import to_numbers
 from actors.prepare.formats.base import Writer
 
 _CHUNK_BYTES = 96 << 20  # above the default size of a shard, so that a shard is one chunk
@@ -30,7 +31,7 @@ class LitDataWriter(Writer):
 
     def write(self, batch: pa.RecordBatch) -> None:
         columns = [
-            column.flatten().to_numpy().reshape(len(batch), -1) if name == "tokens" else column.to_pylist()
+            to_numbers(column).reshape(len(batch), -1) if name == "tokens" else column.to_pylist()
             for name, column in zip(batch.schema.names, batch.columns, strict=True)
         ]
         for values in zip(*columns, strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from actors.contracts.names import TAR_MEMBERS
+from actors.prepare.arrays import from_bytes, to_numbers
 from actors.prepare.formats.base import Writer, raw_values, rows_of, write_interleaved
 
 KEY_DIGITS = 10
@@ -34,10 +35,14 @@ def _headers(ids: np.ndarray, ending: str, sizes: np.ndarray) -> list[bytes]:
 
 
 def _npy_header(column: pa.Array) -> bytes:
-    first = column[0].values.to_numpy()
+    first = to_numbers(column.slice(0, 1))
     file = io.BytesIO()
     np.save(file, first)
     return file.getvalue()[: -first.nbytes]
+
+
+def _as_text(numbers: pa.Array) -> pa.Array:
+    return from_bytes([b"%d" % number for number in numbers.to_pylist()], pa.string())
 
 
 class TarWriter(Writer):
@@ -46,10 +51,10 @@ class TarWriter(Writer):
         self._file = (folder / f"shard-{shard:06d}.tar").open("wb", buffering=0)
 
     def write(self, batch: pa.RecordBatch) -> None:
-        ids = batch["id"].to_numpy()
+        ids = to_numbers(batch["id"])
         columns: list[list[Any]] = []
         for name in batch.schema.names[1:]:
-            values, sizes = raw_values(batch[name].cast(pa.string()) if name == "label" else batch[name])
+            values, sizes = raw_values(_as_text(batch[name]) if name == "label" else batch[name])
             prefix = _npy_header(batch[name]) if name == "tokens" else b""
             sizes += len(prefix)
             padding = [_PADDING[size] for size in (-sizes % _BLOCK).tolist()]

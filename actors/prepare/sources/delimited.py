@@ -1,9 +1,13 @@
 """CSV and TSV with a header row."""
 
+import codecs
 import csv
 import io
+import re
 from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 
 from actors.contracts.errors import UsageError
@@ -13,21 +17,25 @@ from actors.prepare.sources.jsonl import NOT_UTF8, refuse_wide_text
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 20
+_GUESS_WITHIN_BYTES = 256 << 10
 
 
 def split(file: File, piece_bytes: int) -> list[Part]:
-    """One part: a cell may hold line breaks, so no later byte is known to begin a row."""
-    return [Part(read, file.path, file.size)]
+    return streams.byte_ranges(read, file, piece_bytes)
 
 
 class _Lines:
-    """Numbers the lines, and takes back those that a stray quote swallowed."""
+    """Counts the lines and their bytes, and takes back those that a stray quote swallowed."""
 
-    def __init__(self, text: io.TextIOWrapper) -> None:
+    def __init__(self, stream: io.BufferedReader, at: int) -> None:
+        if not at:
+            refuse_wide_text(stream.peek(4))
+            at = len(stream.read(3)) if stream.peek(3).startswith(codecs.BOM_UTF8) else 0
+        text = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="")
         self._source = iter(lambda: text.readline(MAX_SAMPLE_BYTES + 1), "")
         self._returned: deque[str] = deque()
         self.taken: list[str] = []
-        self.number = 0
+        self.number, self.at = 0, at
 
     def __iter__(self) -> Iterator[str]:
         return self
@@ -36,40 +44,67 @@ class _Lines:
         line = self._returned.popleft() if self._returned else next(self._source)
         self.taken.append(line)
         self.number += 1
+        self.at += _size(line)
         return line
 
     def take_back(self, lines: list[str]) -> None:
         self._returned.extendleft(reversed(lines))
         self.number -= len(lines)
+        self.at -= sum(map(_size, lines))
+
+
+def _size(line: str) -> int:
+    return len(line) if line.isascii() else len(line.encode(errors="surrogateescape"))
+
+
+def _row_start(location: str, delimiter: str, offset: int) -> int:
+    """A cell may hold line breaks, so the break to trust is the one that ends a row in which a quote has closed."""
+    with streams.open_stream(location, offset) as stream:
+        window = stream.read(_GUESS_WITHIN_BYTES)
+    between = re.escape(delimiter).encode()
+    closing = rb'[^"\r\n%b](?:"")*+"' % between
+    other_cells = rb'(?:%b(?:"(?:[^"]++|"")*+"|[^\r\n%b]*+))*+' % (between, between)
+    end = re.search(closing + other_cells + rb"\r?\n", window) or re.search(rb"\n|\r(?!\n)", window)
+    return offset + (end.end() if end else len(window))
 
 
 def read(part: Part, wanted: Wanted) -> Rows:
     csv.field_size_limit(MAX_SAMPLE_BYTES)
-    with streams.open_stream(part.path) as stream:
-        refuse_wide_text(stream.peek(4))
-        lines = _Lines(io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline=""))
+    with ExitStack() as stack:
+        lines = _Lines(stack.enter_context(streams.open_stream(part.location)), 0)
         top = list(islice(lines, _HEADER_WITHIN_LINES))
-        if not "".join(top).strip():
+        while top and not "".join(top).strip():
+            top = list(islice(lines, _HEADER_WITHIN_LINES))
+        if not top:
             return
         at, delimiter, header = _find_header(top, wanted, ".tsv" in part.path.lower())
         lines.take_back(top[at + 1 :])
+        start, stop = part.guessed(partial(_row_start, part.location, delimiter))
+        if start:
+            lines = _Lines(stack.enter_context(streams.open_stream(part.location, start)), start)
         spaced = len(header) > 1 and all(name == f" {name.strip()}" for name in header[1:])  # typed as "id, text"
         header = [name.lstrip(" ") for name in header] if spaced else header
         records = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-        while True:
+        while lines.at < stop:
             lines.taken, number = [], lines.number + 1
             try:
                 cells = next(records)
             except StopIteration:
-                return
+                break
             except csv.Error as error:
                 lines.take_back(lines.taken[1:])
                 if delimiter != "\t" or len(lines.taken[0]) > MAX_SAMPLE_BYTES:
                     yield number, BadSample(f"a quote is out of place, or the row is too large: {error}")
                     continue
                 cells = lines.taken[0].rstrip("\r\n").split("\t")  # most TSV has no quoting: a quote is just text
-            if any(cell.strip() for cell in cells) and cells != header:  # joined files repeat their header
+            if any(cell.strip() for cell in cells) and not _is_header(cells, header):
                 yield number, _row(header, cells, delimiter)
+        part.lines, part.ended = lines.number, lines.at
+
+
+def _is_header(cells: list[str], header: list[str]) -> bool:
+    """Joined files repeat their header, each with its byte order mark."""
+    return cells[1:] == header[1:] and cells[0].removeprefix("\ufeff") in (header[0], f'"{header[0]}"')
 
 
 def _find_header(top: list[str], wanted: Wanted, tabs_first: bool) -> tuple[int, str, list[str]]:

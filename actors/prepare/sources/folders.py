@@ -33,16 +33,20 @@ def parts_of(images: list[File], metadata: list[Part], wanted: Wanted) -> tuple[
     """A part for each image, carrying its label or caption, and the caption files that will be read."""
     if not metadata and wanted.modality == "image+text":
         return _with_caption_files(images)
-    folders = [f"{posixpath.dirname(image.path)}/" for image in images]
-    root = posixpath.commonprefix(folders).rpartition("/")[0]
+    folders = [image.path.rpartition("/")[0] for image in images]
+    root = posixpath.commonprefix([f"{folder}/" for folder in set(folders)]).rpartition("/")[0]
+    # "labels" yields to any other name for it.
+    classes = {folder: {"labels": _class_of(folder.removeprefix(root))} for folder in set(folders)}
     described = _read_metadata(metadata, wanted)
     parts = []
-    for image in images:
-        fields = described.pop(_key(image.path), None) if metadata else {}
-        if fields is None:
+    for image, folder in zip(images, folders, strict=True):
+        fields: Any
+        if not metadata:
+            fields = classes[folder]
+        elif (fields := described.pop(_key(image.path), None)) is None:
             fields = BadSample(f"{posixpath.basename(metadata[0].path)} has no row for it")
         elif not isinstance(fields, BadSample):
-            fields = {"labels": _class_of(image.path, root), **fields}  # "labels" yields to any other name for it
+            fields = classes[folder] | fields
         parts.append(Part(read, image.path, image.size, extra=fields))
     absent = BadSample("the metadata file lists it, but there is no such image")
     parts += [
@@ -51,9 +55,8 @@ def parts_of(images: list[File], metadata: list[Part], wanted: Wanted) -> tuple[
     return [], parts
 
 
-def _class_of(path: str, root: str) -> ClassName:
-    folders = posixpath.dirname(path).removeprefix(root).split("/")
-    return ClassName(next((name for name in folders if name and name.lower() not in _SPLITS), ""))
+def _class_of(folder: str) -> ClassName:
+    return ClassName(next((name for name in folder.split("/") if name and name.lower() not in _SPLITS), ""))
 
 
 def _key(path: str) -> str:

@@ -14,17 +14,14 @@ NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8"
 
 
 def split(file: File, piece_bytes: int) -> list[Part]:
-    """Byte ranges. A line belongs to the range in which it begins."""
-    if file.size <= piece_bytes or streams.is_web(file.path) or streams.is_compressed(streams.head(file.path)):
-        return [Part(read, file.path, file.size)]
-    starts = range(0, file.size, piece_bytes)
-    return [Part(read, file.path, min(piece_bytes, file.size - start), start, start + piece_bytes) for start in starts]
+    """A line belongs to the range in which it begins."""
+    return streams.byte_ranges(read, file, piece_bytes)
 
 
 def read(part: Part, wanted: Wanted) -> Rows:
     at = max(part.start - 1, 0)
     stop = float("inf") if part.stop is None else part.stop
-    with streams.open_stream(part.path, at) as stream:
+    with streams.open_stream(part.location, at) as stream:
         if part.start:
             at += _finish_line(stream)
         else:

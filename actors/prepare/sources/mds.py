@@ -2,6 +2,8 @@
 
 import json
 import posixpath
+from bisect import bisect_left
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ from actors.prepare.sources import streams
 
 
 def split(file: File, piece_bytes: int) -> list[Part]:
-    return [Part(read, file.path, file.size)]
+    """A sample belongs to the range in which it begins."""
+    return streams.byte_ranges(read, file, piece_bytes)
 
 
 def shard_paths(index_path: str) -> list[str]:
@@ -28,7 +31,8 @@ def shard_paths(index_path: str) -> list[str]:
 
 
 def read(part: Part, wanted: Wanted) -> Rows:
-    with streams.open_stream(part.path) as stream:
+    with ExitStack() as stack:
+        stream = stack.enter_context(streams.open_stream(part.location))
 
         def take(size: int) -> bytes:
             data = stream.read(size)
@@ -41,7 +45,10 @@ def read(part: Part, wanted: Wanted) -> Rows:
         layout = json.loads(take(offsets[0] - 4 * (count + 2)))
         columns = list(zip(layout["column_names"], layout["column_encodings"], layout["column_sizes"], strict=True))
         needed = set(wanted.columns(layout["column_names"]))
-        for index in range(count):
+        first = bisect_left(offsets, part.start, hi=count)
+        if part.start:
+            stream = stack.enter_context(streams.open_stream(part.location, offsets[first]))
+        for index in range(first, count if part.stop is None else bisect_left(offsets, part.stop, hi=count)):
             size = offsets[index + 1] - offsets[index]
             if size > MAX_SAMPLE_BYTES:
                 yield f"sample {index}", BadSample(TOO_LARGE)

@@ -1,6 +1,5 @@
 """Opening a source file, wherever it lies and however it is compressed."""
 
-import gzip
 import io
 import shutil
 import tempfile
@@ -9,8 +8,10 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 import zstandard
+from isal import igzip
 
 from actors.contracts import storage
+from actors.prepare.pieces import File, Part, Reader, parts_between
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _BUFFER_BYTES = 1 << 20
@@ -30,8 +31,16 @@ def head(path: str) -> bytes:
         return raw.read(512)
 
 
-def is_compressed(first_bytes: bytes) -> bool:
-    return first_bytes.startswith((_GZIP, _ZSTD))
+def can_enter(path: str) -> bool:
+    """Whether a file can be read from its middle."""
+    return not is_web(path) and not head(path).startswith((_GZIP, _ZSTD))
+
+
+def byte_ranges(reader: Reader, file: File, piece_bytes: int) -> list[Part]:
+    if file.size <= piece_bytes or not can_enter(file.path):
+        return [Part(reader, file.path, file.size)]
+    starts = range(0, file.size, piece_bytes)
+    return parts_between(reader, file.path, starts, [min(piece_bytes, file.size - start) for start in starts])
 
 
 class _Raw(io.RawIOBase):
@@ -81,7 +90,7 @@ def open_stream(path: str, start: int = 0) -> Iterator[io.BufferedReader]:
         stream = raw if isinstance(raw, io.BufferedReader) else io.BufferedReader(_Raw(raw), _BUFFER_BYTES)
         magic = b"" if start else stream.peek(4)
         if magic.startswith(_GZIP):
-            stream = io.BufferedReader(_Raw(gzip.GzipFile(fileobj=stream)), _BUFFER_BYTES)
+            stream = io.BufferedReader(_Raw(igzip.IGzipFile(fileobj=stream)), _BUFFER_BYTES)
         elif magic.startswith(_ZSTD):
             stream = io.BufferedReader(_Raw(_Zstd(stream)), _BUFFER_BYTES)
         yield stream

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
-from actors.prepare.pieces import File, Part, Piece, Wanted, gather
+from actors.prepare.pieces import File, Part, Wanted
 from actors.prepare.sources import delimited, folders, hub, jsonl, listing, mds, streams, tables, tars
 
 _SPLITTERS: dict[str, Callable[[File, int], list[Part]]] = {
@@ -40,15 +40,16 @@ _PIECE_BYTES = {"text": 32 << 20, "tokens": 2 << 20, "images": 16 << 20, "image+
 
 @dataclass
 class Survey:
+    piece_bytes: int
     files: list[File] = field(default_factory=list)  # all that the samples depend on
-    pieces: list[Piece] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
     piece_bytes = _PIECE_BYTES[wanted.modality]
-    found = Survey()
-    parts: list[Part] = []
+    found = Survey(piece_bytes)
+    parts = found.parts
     chosen: dict[File, str] = {}  # a file that two inputs name is read once
     for text in inputs:
         if hub.is_name(text):
@@ -63,7 +64,7 @@ def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
                 else:
                     chosen[listing.describe(path)] = _kind_of_named(path)
         except Exception as error:
-            raise _unreadable(text, error) from error
+            raise unreadable(text, error) from error
     found.files += chosen
 
     images = [file for file, kind in chosen.items() if kind == "image"]
@@ -75,20 +76,19 @@ def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
             try:
                 split = _SPLITTERS[kind](file, piece_bytes)
             except Exception as error:
-                raise _unreadable(file.path, error) from error
+                raise unreadable(file.path, error) from error
             (metadata if images and folders.is_metadata(file.path) else parts).extend(split)
     if images:
         try:
             captions, pictures = folders.parts_of(images, metadata, wanted)
         except Exception as error:
-            raise _unreadable(metadata[0].path, error) if metadata else error from error
+            raise unreadable(metadata[0].path, error) if metadata else error from error
         found.files += captions
         parts += pictures
-    found.pieces = gather(parts, piece_bytes)
     return found
 
 
-def _unreadable(name: str, error: Exception) -> UsageError:
+def unreadable(name: str, error: Exception) -> UsageError:
     if isinstance(error, UsageError):
         return error if str(error).endswith(".") else UsageError(f"{name}: {error}.")
     cause = "no such file" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__

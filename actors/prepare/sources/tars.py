@@ -4,14 +4,20 @@ import io
 import json
 import posixpath
 import tarfile
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, groupby, islice
+from typing import IO, Any
 
 import numpy as np
 
 from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, File, Part, Rows, Wanted
 from actors.prepare.sources import streams
 from actors.prepare.sources.listing import is_litter
+
+_GUESS_WITHIN = 32 << 20
+_END = -1  # as a start: no sample is left
 
 
 class _WholeMember(tarfile.TarInfo):
@@ -30,7 +36,7 @@ class _WholeMember(tarfile.TarInfo):
 
 
 def split(file: File, piece_bytes: int) -> list[Part]:
-    return [Part(read, file.path, file.size)]
+    return streams.byte_ranges(read, file, piece_bytes)
 
 
 def _stem_and_kind(member: tarfile.TarInfo) -> tuple[str, str]:
@@ -39,13 +45,40 @@ def _stem_and_kind(member: tarfile.TarInfo) -> tuple[str, str]:
     return posixpath.join(folder, stem), kind.lower()
 
 
+def _open(stream: IO[bytes]) -> tarfile.TarFile:
+    return tarfile.open(None, "r|", stream, bufsize=1 << 16, tarinfo=_WholeMember)
+
+
+def _samples(tar: tarfile.TarFile) -> Iterator[tuple[str, Iterator[tarfile.TarInfo]]]:
+    files = (m for m in iter(tar.next, None) if m.isfile() and not any(map(is_litter, m.name.split("/"))))
+    return groupby(files, lambda member: _stem_and_kind(member)[0])
+
+
+def _sample_start(location: str, offset: int) -> int:
+    """The third sample after the next header: the first may have begun earlier, and its first member lost its name."""
+    at = offset + -offset % tarfile.BLOCKSIZE
+    with streams.open_stream(location, at) as stream:
+        while (block := stream.read(tarfile.BLOCKSIZE)) and block[257:262] != b"ustar" and at < offset + _GUESS_WITHIN:
+            at += tarfile.BLOCKSIZE
+    with suppress(Exception), streams.open_stream(location, at) as stream, _open(stream) as tar:
+        return at + next(next(islice(_samples(tar), 2, None))[1]).offset
+    return offset
+
+
 def read(part: Part, wanted: Wanted) -> Rows:
-    with streams.open_stream(part.path) as stream, tarfile.open(None, "r|", stream, tarinfo=_WholeMember) as tar:
-        files = (m for m in iter(tar.next, None) if m.isfile() and not any(map(is_litter, m.name.split("/"))))
-        for stem, members in groupby(files, lambda member: _stem_and_kind(member)[0]):
+    start, stop = part.guessed(partial(_sample_start, part.location))
+    part.ended = _END
+    if start == _END:
+        return
+    with streams.open_stream(part.location, start) as stream, _open(stream) as tar:
+        for stem, members in _samples(tar):
+            first = next(members)
+            if start + first.offset >= stop:
+                part.ended = start + first.offset
+                return
             try:
                 row: dict[str, Any] = {}
-                for member in members:
+                for member in chain([first], members):
                     _add(row, member, tar)
             except BadSample as bad:
                 yield f"member {stem}", bad
