@@ -12,7 +12,9 @@ def from_numbers(values: np.ndarray) -> pa.Array:
 
 def from_bytes(values: Sequence[bytes], kind: pa.DataType) -> pa.Array:
     offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
-    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))])
+    content = pa.allocate_buffer(offsets[-1])  # Arrow's pool keeps its pages, where join() would fault in new ones
+    pa.FixedSizeBufferWriter(content).writelines(values)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(offsets), content])
 
 
 def to_numbers(column: pa.Array) -> np.ndarray:

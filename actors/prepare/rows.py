@@ -22,8 +22,9 @@ class ClassName(str):
 
 def read_file(path: str) -> bytes:
     try:
-        with streams.open_raw(path) as file:
-            size = getattr(file, "size", None) if storage.is_remote(path) else os.fstat(file.fileno()).st_size
+        remote = storage.is_remote(path)
+        with streams.open_raw(path) if remote else open(path, "rb", buffering=0) as file:
+            size = getattr(file, "size", None) if remote else os.fstat(file.fileno()).st_size
             if (size or 0) > MAX_SAMPLE_BYTES:
                 raise BadSample(TOO_LARGE)
             return file.read()

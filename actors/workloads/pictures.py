@@ -9,7 +9,8 @@ from PIL import Image
 
 MAX_PIXELS = 150_000_000
 _FAST_COLOURS = {"YCbCr", "Gray", "RGB"}  # CMYK is left to Pillow, which knows Adobe's inverted inks
-_START_OF_SCAN, _END_OF_IMAGE, _BASELINE = 0xDA, 0xD9, 0xC0
+_START_OF_SCAN, _BASELINE, _END_OF_IMAGE = 0xDA, 0xC0, b"\xd9"
+_WITHIN_SCAN = bytes([0, *range(0xD0, 0xD8)])  # what may follow 0xFF there: stuffing, or a restart
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit
 
@@ -89,6 +90,5 @@ def _headers_of_plain_jpeg(data: bytes) -> bytes | None:
     if _BASELINE not in segments:
         return None
     scan = np.frombuffer(data, np.uint8)[at:]
-    codes = scan[np.flatnonzero(scan[:-1] == 0xFF) + 1]
-    markers = codes[(codes != 0) & (codes & 0xF8 != 0xD0)]  # neither a stuffed byte nor a restart
-    return data[:at] if markers[:1].tolist() == [_END_OF_IMAGE] else None
+    codes = scan[1:].take((scan[:-1] == 0xFF).nonzero()[0]).tobytes()
+    return data[:at] if codes.lstrip(_WITHIN_SCAN).startswith(_END_OF_IMAGE) else None
