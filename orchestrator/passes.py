@@ -150,9 +150,6 @@ class Passes:
         for name in formats:
             if index := WRITERS[name].index([shard[name] for shard in written]):
                 storage.write(f"{new}/{name}/index.json", json.dumps(index))
-        for entry in storage.children(new):
-            if entry.startswith("."):  # a killed writer's scratch folder
-                storage.remove(f"{new}/{entry}")
         if self._skipped:
             storage.write(f"{new}/{SKIPPED_FILE}", "".join(json.dumps(entry) + "\n" for entry in self._skipped))
         return {

@@ -80,6 +80,7 @@ def test_captions_beside_the_images(prepare):
     "metadata",
     [
         {"metadata.csv": "file_name,caption,label\nsub\\é.jpg,second,4\n./a.jpg,first,9\n"},
+        {"labels.csv": "File Name;Caption;Label\nsub/é.jpg;second;4.00e+00\na.jpg;first;9.0\n"},
         {
             "metadata.jsonl": '{"file_name": "a.jpg", "text": "first", "label": 9}\n'
             '{"file_name": "sub/é.jpg", "text": "second", "label": 4}'

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -16,6 +17,7 @@ from support import marked_processes, stored, until, write_jsonl
 
 import feedbench
 from actors.contracts.manifest import open_prepared
+from actors.prepare.formats import lit
 from orchestrator import staging
 from orchestrator.prepare_tasks import Workers
 from orchestrator.sharding import cut_shards, shard_sizes
@@ -58,6 +60,34 @@ def test_each_library_reads_the_same_samples(data_dir, modality, reader):
     ]
     assert plain == pq.read_table(data_dir / modality / "parquet").to_pylist()
     assert [row["id"] for row in plain] == list(range(211))
+
+
+@pytest.mark.parametrize("modality", ["text", "tokens", "images", "image+text"])
+def test_litdata_chunks_are_what_its_own_writer_makes(data_dir, modality):
+    from litdata.streaming.writer import BinaryWriter
+
+    ours, writer = data_dir / modality / "litdata", BinaryWriter("theirs", chunk_bytes=lit.CHUNK_BYTES)
+    for number, row in enumerate(pq.read_table(data_dir / modality / "parquet/shard-000000.parquet").to_pylist()):
+        writer.add_item(number, row | ({"tokens": np.uint16(row["tokens"])} if "tokens" in row else {}))
+    writer.done()
+    theirs, index = (json.loads(file.read_text()) for file in (Path("theirs/0.index.json"), ours / "index.json"))
+    assert (index["config"], index["chunks"][:1]) == (theirs["config"], theirs["chunks"])
+    chunks = [Path(folder, "chunk-0-0.bin").read_bytes() for folder in (ours, "theirs")]
+    if modality != "tokens":  # an Arrow file lies in the middle, and what pads its buffers is arbitrary
+        chunks = [(data[:80], pa.ipc.open_file(data[80:-12]).read_all(), data[-12:]) for data in chunks]
+    assert chunks[0] == chunks[1]
+
+
+def test_a_large_shard_becomes_several_litdata_chunks(monkeypatch, tmp_path):
+    monkeypatch.setattr(lit, "CHUNK_BYTES", 100)
+    rows = [{"id": number, "tokens": [70000 + number] * 4} for number in range(9)]
+    table = pa.Table.from_pylist(rows, pa.schema({"id": pa.int64(), "tokens": pa.list_(pa.int32(), 4)}))
+    writer = lit.LitDataWriter(tmp_path, 0, 9)
+    for batch in table.to_batches(2):
+        writer.write(batch)
+    Path("index.json").write_text(json.dumps(index := writer.index([writer.close()])))
+    assert [chunk["chunk_size"] for chunk in index["chunks"]] == [4, 4, 1]
+    assert [row | {"tokens": row["tokens"].tolist()} for row in _litdata(tmp_path)] == rows
 
 
 def test_odd_texts_survive_every_format(tokenizer):

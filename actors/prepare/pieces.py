@@ -10,6 +10,7 @@ from actors.contracts.names import Modality
 
 MAX_SAMPLE_BYTES = 128 << 20
 TOO_LARGE = f"larger than the limit of {MAX_SAMPLE_BYTES >> 20} MiB for one sample"
+_PATH_NAMES = ("file_name", "filepath", "filename", "file_path", "image_path")
 
 
 class BadSample(Exception):
@@ -38,7 +39,7 @@ class Wanted:
     def names(self) -> dict[str, tuple[str, ...]]:
         """For each field of a sample, the names that sources give it, best first."""
         text = ("text", "txt", "caption") if self.text_field == "text" else (self.text_field,)
-        image = ("image", "jpg", "jpeg", "png", "webp", "img", "gif", "bmp", "tif", "tiff", "file_name", "filepath")
+        image = ("image", "jpg", "jpeg", "png", "webp", "img", "gif", "bmp", "tif", "tiff", *_PATH_NAMES)
         match self.modality:
             case "text":
                 return {"text": text}
@@ -59,8 +60,8 @@ class Wanted:
 
 
 def plain(name: str) -> str:
-    """A field's name without the capitals and spaces that people type."""
-    return name.strip().lower()
+    """A field's name without the capitals and spaces that people type: "File Name" is file_name."""
+    return name.strip().lower().replace(" ", "_")
 
 
 class Reader(Protocol):

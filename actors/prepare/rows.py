@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, Wanted
 from actors.prepare.sources import streams
 
 _ABSENT = object()
-_WHOLE_NUMBER = re.compile(r"-?\d{1,18}(\.0*)?")
+_WHOLE_NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|-?\d\.\d+[eE]\+0?\d")  # the second is how numpy.savetxt writes them
 
 
 class ClassName(str):
@@ -111,8 +112,8 @@ class Fields:
         if isinstance(value, ClassName):
             return value.encode(errors="replace").decode()
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        if _WHOLE_NUMBER.fullmatch(text := text.strip()):
-            return int(text.partition(".")[0])
+        if _WHOLE_NUMBER.fullmatch(text := text.strip()) and (number := Decimal(text)) == int(number):
+            return int(number)
         if not text or not isinstance(value, str | bytes | bool):
             raise BadSample(f"its field {name!r} is {_described(value)}, not a class's number or name")
         return text.encode(errors="replace").decode()

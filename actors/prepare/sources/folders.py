@@ -1,5 +1,6 @@
 """Image files: in class folders, with captions beside them, or listed in a metadata file."""
 
+import io
 import json
 import posixpath
 import unicodedata
@@ -82,6 +83,7 @@ def _read_metadata(metadata: list[Part], wanted: Wanted) -> dict[str, Any]:
 
 def _take_file_name(row: dict[str, Any], wanted: Wanted) -> str | None:
     keys = [key for key in row if plain(key) in wanted.names["image"] and isinstance(row[key], str)]
+    keys.sort(key=lambda key: plain(key) != "file_name")
     return next(iter([row.pop(key).strip() for key in keys]), None)
 
 
@@ -121,7 +123,7 @@ def read(part: Part, wanted: Wanted) -> Rows:
 
 def _caption(path: str) -> dict[str, Any]:
     try:
-        text = read_file(path).decode("utf-8-sig").replace("\r\n", "\n").strip()
+        text = io.TextIOWrapper(io.BytesIO(read_file(path)), "utf-8-sig").read().strip()
         return dict(json.loads(text)) if path.lower().endswith(".json") else {"text": text}
     except (ValueError, TypeError) as error:
         raise BadSample(
