@@ -35,6 +35,13 @@ if __name__ == "__main__":
 
 _DATALOADER = "from torch.utils.data import DataLoader"
 _PARQUET = 'load_dataset("parquet", data_files=[f{files} for n in range({shards})], split="train"{more})'
+_UNLOCKED = """\
+class Local(StreamingDataset):  # spares the file lock that its prefetch thread takes for each sample
+    def prepare_shard(self, shard_id, blocking=True):
+        if self._shard_states[shard_id] != _ShardState.LOCAL:
+            super().prepare_shard(shard_id, blocking)
+
+"""
 
 
 def _call(function: str, *arguments: str, **settings: Any) -> str:
@@ -75,8 +82,11 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             order = {"batch_size": cell.batch_size, "shuffle": shuffle, "shuffle_seed": seed}
             if not remote:
                 place, own["cache_limit"] = [f"local={data.folder + '/mds'!r}"], None
+            unlocked = own.pop("skip_local_lock", False) and not remote
+            imports += ["from streaming.base.dataset import _ShardState"] * unlocked
             lines = [
-                f"dataset = {_call('StreamingDataset', *place, **order, **own)}",
+                *_UNLOCKED.splitlines() * unlocked,
+                f"dataset = {_call('Local' if unlocked else 'StreamingDataset', *place, **order, **own)}",
                 f"return {_call('StreamingDataLoader', 'dataset', 'collate_fn=collate', **dropping)}",
             ]
         case "ray":
@@ -136,7 +146,9 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
                 repr(f"{data.folder}/litdata"),
                 f"drop_last={drop_last or 'WORLD_SIZE > 1'}",
             )
+            blocks = own.pop("token_loader", False) and cell.dataset == "tokens"
             lines = [
+                *["# Measured with item_loader=TokensLoader(block_size), which needs chunks of bare tokens."] * blocks,
                 f"dataset = {_call('StreamingDataset', *arguments, shuffle=shuffle, seed=seed, **own)}",
                 f"return {_call('StreamingDataLoader', 'dataset', 'collate_fn=collate', **torch)}",
             ]

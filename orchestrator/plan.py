@@ -235,6 +235,9 @@ class Plan:
         if not self.is_audit:
             modules += [module for name, module in workloads.MODULES.items() if name in self.data]
             modules += ["pyarrow.parquet"] * (not self.job.samples)
+            for name, data in self.data.items():  # a store's client would start a thread, which a fork loses
+                if data and "text" in name and not self.transform and not storage.is_remote(data.folder):
+                    modules.append(f"{workloads.MODULES['text']}:load:{data.tokenizer_file}")
         for model in filter(None, (self.model(dataset, on_gpu) for dataset in self.data)):
             modules += ["actors.workloads.models", *workloads.MODEL_IMPORTS.get(model.label, ())]
         return modules + ["torch._dynamo"] * (self.step.kind == "train")  # which the optimiser imports

@@ -2,20 +2,25 @@
 
 import io
 import pickle
+import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from tokenizers import BertWordPieceTokenizer, Tokenizer
+from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, Tokenizer
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
 from torchvision.transforms import functional
 
 from actors.contracts.manifest import open_prepared
 from actors.prepare.sample import documents, picture
 from actors.workloads import image_text, images, models, text, tokens
+from actors.workloads.byte_pairs import BytePairs
+from actors.workloads.pipeline import rows_of
 
 FRAGMENTS = [
     " ba",
@@ -55,12 +60,45 @@ def test_cutting_first_gives_the_tokens_of_the_whole_text(tokenizer_file, docume
     whole.enable_truncation(seq_len)
     pipeline = text.TextPipeline(tokenizer_file, 0, seq_len)
     pipeline._chars = first_guess
-    assert pipeline.encode(document) == whole.encode(document).ids
+    assert pipeline.encode(document) == pipeline._encode_with_offsets(document) == whole.encode(document).ids
+
+
+AWKWARD = "ab1!' \n\t\r\xa0\x1c\x85\u2003é漢"
+
+
+@pytest.fixture(scope="module")
+def merges_everything():
+    """Unlike the sample's, its tokens join whitespace, digits and marks."""
+    rng, trained = np.random.default_rng(0), ByteLevelBPETokenizer()
+    texts = ["".join(rng.choice([*AWKWARD, *"   \n\n"], 300)) for _ in range(300)]
+    trained.train_from_iterator(texts, 900, show_progress=False, special_tokens=["<|endoftext|>"])
+    whole = Tokenizer.from_str(trained.to_str())
+    return whole, BytePairs(whole)
+
+
+@settings(max_examples=400)
+@given(st.text(AWKWARD, max_size=120) | st.text(max_size=40), st.integers(1, 30))
+def test_tiktoken_gives_the_tokenizers_own_tokens(merges_everything, document, wanted):
+    whole, fast = merges_everything
+    expected = whole.encode(document).ids
+    assert (fast.whole(document).tolist(), fast.first(document, wanted)) == (expected, expected[:wanted])
+
+
+@pytest.mark.parametrize(
+    ("ids", "merges"),
+    [(["bc", "ab", "abc"], [("b", "c"), ("a", "b"), ("ab", "c")]), (["ab", "bc"], [("b", "c"), ("a", "b")])],
+    ids=["a token that its letters do not give", "ids out of order"],
+)
+def test_a_tokenizer_that_tiktoken_would_misread_is_left_to_itself(ids, merges):
+    vocabulary = {token: number for number, token in enumerate([*sorted(ByteLevel.alphabet()), *ids])}
+    whole = Tokenizer(BPE(vocabulary, merges))
+    whole.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    assert BytePairs(whole).whole("abc") is None
 
 
 def test_what_is_cut_off_is_not_tokenised(tokenizer_file):
     pipeline, lengths = text.TextPipeline(tokenizer_file, 0, 128), []
-    real = pipeline._tokenizer
+    real, pipeline._byte_pairs = pipeline._tokenizer, SimpleNamespace(first=lambda *_: None)
     encode = lambda part, **how: lengths.append(len(part)) or real.encode(part, **how)  # noqa: E731
     pipeline._tokenizer = SimpleNamespace(encode=encode, post_process=real.post_process)
     assert pipeline.transform({"id": 0, "text": " ".join(documents(500))})["attention_mask"].all()
@@ -75,6 +113,17 @@ def test_the_crop_is_within_2_levels_of_pillows(seed, height, width, rng):
         box = images.random_box(height, width)
     expected = functional.pil_to_tensor(functional.resized_crop(Image.open(io.BytesIO(data)), *box, [224, 224]))
     assert (images.resized_crop(data, box).int() - expected).abs().max() <= 2
+
+
+@pytest.mark.parametrize(("modality", "module"), [("text", text), ("images", images), ("image+text", image_text)])
+def test_whole_columns_give_the_batch_that_single_samples_do(data_dir, modality, module):
+    pipeline = module.pipeline(open_prepared(f"{data_dir}/{modality}"), 16)
+    columns = {"id": np.arange(5), "label": np.arange(5), "text": documents(5, 9)}
+    columns["image"] = [picture(n, 50 + 100 * n, 300) for n in range(5)]
+    random.seed(0)
+    whole = pipeline.tensors(pipeline.arrays(columns))
+    random.seed(0)
+    torch.testing.assert_close(whole, pipeline.collate([pipeline.transform(row) for row in rows_of(columns)]))
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,10 @@ class Prepared(Frozen):
     folder: str
     manifest: Manifest
 
+    @property
+    def tokenizer_file(self) -> str:
+        return f"{self.folder}/tokenizer/tokenizer.json"
+
     def path(self, format: str) -> str:
         if format not in self.manifest.formats:
             raise UsageError(

@@ -27,12 +27,14 @@ class StreamingOptions(TorchOptions):
     num_canonical_nodes: PositiveInt | None = None
     predownload: PositiveInt | None = None
     cache_limit: PositiveInt | str = "20gb"
+    skip_local_lock: bool = True
 
 
 class LitDataOptions(TorchOptions):
     item_shuffle_window: NonNegativeInt | str | None = None
     max_pre_download: PositiveInt = 2
     max_cache_size: PositiveInt | str = "20GB"
+    token_loader: bool = True
 
 
 class RayOptions(Frozen):

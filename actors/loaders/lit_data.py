@@ -1,5 +1,6 @@
 """LitData."""
 
+import os
 from typing import Any
 
 from litdata import StreamingDataLoader, StreamingDataset
@@ -8,6 +9,7 @@ from litdata.streaming import downloader
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
 from actors.loaders.common import transform_and_collate, worker_settings
+from actors.loaders.lit_tokens import as_blocks
 
 _OWN_OPTIONS = ("item_shuffle_window", "max_pre_download", "max_cache_size")
 
@@ -17,8 +19,12 @@ def make(ctx: LoaderContext) -> Any:
     if (storage.s3_endpoint() or "").startswith("http://"):  # its S3 client has no setting for a store without TLS
         downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     drop_last = ctx.drop_last or ctx.world_size > 1  # or the last rank gets all that is left over, and DDP hangs
+    os.environ["LITDATA_POSIX_MAX_WORKERS"] = "0"  # or it would start fewer workers than the record says
+    has_blocks = ctx.options["token_loader"] and ctx.data.manifest.modality == "tokens"
+    item_loader, collate = as_blocks(ctx) if has_blocks else (None, transform_and_collate(ctx))
     dataset = StreamingDataset(
         path,
+        item_loader=item_loader,
         cache_dir=f"{ctx.scratch}/litdata" if storage.is_remote(path) else None,
         shuffle=ctx.shuffle,
         drop_last=drop_last,
@@ -26,8 +32,6 @@ def make(ctx: LoaderContext) -> Any:
         **{name: ctx.options[name] for name in _OWN_OPTIONS},
     )
     batch_size = min(ctx.batch_size, samples // ctx.world_size)  # or too little data would all be dropped
-    loader = StreamingDataLoader(
-        dataset, batch_size=batch_size, collate_fn=transform_and_collate(ctx), **worker_settings(ctx)
-    )
+    loader = StreamingDataLoader(dataset, batch_size=batch_size, collate_fn=collate, **worker_settings(ctx))
     dropped = samples % (ctx.world_size * batch_size) * drop_last
     return declare(loader, shuffles=ctx.shuffle, max_missing=dropped)

@@ -3,12 +3,21 @@
 from typing import Any
 
 from streaming import StreamingDataLoader, StreamingDataset
+from streaming.base.dataset import _ShardState
 
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
 from actors.loaders.common import transform_and_collate, worker_settings
 
 _OWN_OPTIONS = ("shuffle_algo", "shuffle_block_size", "num_canonical_nodes", "predownload")
+
+
+class _LocalDataset(StreamingDataset):
+    """Its prefetch thread takes a file lock for each sample, only to learn that the shard is there."""
+
+    def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
+        if self._shard_states[shard_id] != _ShardState.LOCAL:
+            super().prepare_shard(shard_id, blocking)
 
 
 def make(ctx: LoaderContext) -> Any:
@@ -18,9 +27,8 @@ def make(ctx: LoaderContext) -> Any:
     if storage.is_remote(path):
         place = {"remote": path, "local": f"{ctx.scratch}/mds", "cache_limit": ctx.options["cache_limit"]}
     options = {name: ctx.options[name] for name in _OWN_OPTIONS}
-    dataset = StreamingDataset(
-        **place, **options, batch_size=ctx.batch_size, shuffle=ctx.shuffle, shuffle_seed=ctx.seed
-    )
+    kind = _LocalDataset if ctx.options["skip_local_lock"] and not storage.is_remote(path) else StreamingDataset
+    dataset = kind(**place, **options, batch_size=ctx.batch_size, shuffle=ctx.shuffle, shuffle_seed=ctx.seed)
     loader = StreamingDataLoader(
         dataset,
         batch_size=ctx.batch_size,

@@ -1,30 +1,38 @@
 """WebDataset: tar shards in shuffled order, then a shuffle buffer before decoding."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import webdataset as wds
 from torch.utils.data import DataLoader
-from webdataset.autodecode import npy_loads
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
+from actors.contracts.manifest import Manifest
 from actors.contracts.names import TAR_MEMBERS
 from actors.loaders.common import ByShard, transform_and_collate, unchanged, worker_settings
 from actors.loaders.shares import Stretch
 
-_DECODERS: dict[str, Any] = {"txt": bytes.decode, "npy": npy_loads, "jpg": bytes, "cls": int}
 
-
-def _fields(members: dict[str, Any]) -> dict[str, Any]:
-    fields = {name: _DECODERS[kind](members[kind]) for name, kind in TAR_MEMBERS.items() if kind in members}
+def _fields(members: dict[str, Any], decoders: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: decoders[kind](members[kind]) for name, kind in TAR_MEMBERS.items() if kind in members}
     return {"id": int(members["__key__"]), **fields}
 
 
+def _decoders(manifest: Manifest) -> dict[str, Any]:
+    decoders: dict[str, Any] = {"txt": bytes.decode, "jpg": bytes, "cls": int}
+    if manifest.tokenizer and manifest.seq_len:  # np.load would spend half the epoch on parsing the same header
+        kind, size = np.dtype(manifest.tokenizer.token_type), manifest.seq_len
+        decoders["npy"] = lambda data: np.frombuffer(data, kind, size, len(data) - size * kind.itemsize).copy()
+    return decoders
+
+
 def make(ctx: LoaderContext) -> Any:
-    shards = ctx.shards("webdataset")
+    shards, fields = ctx.shards("webdataset"), partial(_fields, decoders=_decoders(ctx.data.manifest))
 
     def samples(mine: list[Stretch]) -> Iterator[dict[str, Any]]:
         for shard, start, stop in mine:
@@ -37,7 +45,7 @@ def make(ctx: LoaderContext) -> Any:
         stages: list[Any] = [lambda: samples(mine)]
         if ctx.shuffle:
             stages.append(wds.shuffle(ctx.options["shuffle_buffer"], seed=seed))
-        stages += lambda stream: map(_fields, stream), wds.batched(ctx.batch_size, transform_and_collate(ctx))
+        stages += lambda stream: map(fields, stream), wds.batched(ctx.batch_size, transform_and_collate(ctx))
         return iter(wds.DataPipeline(*stages))
 
     dataset = ByShard(ctx, read)

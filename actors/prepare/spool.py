@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -121,13 +122,10 @@ class _Tokens:
     batch_bytes = 1 << 19
 
     def __init__(self, reading: Reading) -> None:
-        from tokenizers import Tokenizer
-
         assert reading.tokenizer and reading.tokenizer_json
         os.environ["TOKENIZERS_PARALLELISM"] = str(reading.threads).lower()
         self._info = reading.tokenizer
-        self._tokenizer = _TOKENIZERS.get(self._info.digest) or Tokenizer.from_buffer(reading.tokenizer_json)
-        _TOKENIZERS[self._info.digest] = self._tokenizer
+        self._tokenizer, self._byte_pairs = _load(reading.tokenizer_json)
         self._fields = Fields(reading.wanted)
         self._documents: list[str | np.ndarray] = []
         self._type = np.dtype(self._info.token_type)
@@ -160,11 +158,19 @@ class _Tokens:
         return pa.record_batch([from_numbers(tokens)], self.schema)
 
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, self._type) for encoding in encodings]
+        found = list(map(self._byte_pairs.whole, texts))
+        left = [text for text, tokens in zip(texts, found, strict=True) if tokens is None]
+        encodings = iter(self._tokenizer.encode_batch_fast(left, add_special_tokens=False))
+        return [np.array(next(encodings).ids if tokens is None else tokens, self._type) for tokens in found]
 
 
-_TOKENIZERS: dict[str, Any] = {}  # a worker reads many pieces, and a tokenizer's cache of words is worth keeping
+@lru_cache(1)  # a worker reads many pieces
+def _load(tokenizer_json: bytes) -> tuple[Any, Any]:
+    from tokenizers import Tokenizer
+
+    from actors.workloads.byte_pairs import BytePairs
+
+    return (tokenizer := Tokenizer.from_buffer(tokenizer_json)), BytePairs(tokenizer)
 
 
 def _stretches(document: str) -> Iterator[str]:

@@ -205,13 +205,20 @@ def _stand_in_front(descriptor: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 
 
+def _preload(module: str, function: str = "", argument: str = "") -> None:
+    """A module, and for `module:function:argument` also what that function caches."""
+    imported = importlib.import_module(module)
+    if function:
+        getattr(imported, function)(argument)
+
+
 def main() -> None:
     descriptor, *modules = sys.argv[1:]
     _stand_in_front(int(descriptor))
     try:
-        for module in ("actors.train.rank", *modules):
+        for entry in ("actors.train.rank", *modules):
             with suppress(Exception):  # the trial that needs it will meet the error, and report it
-                importlib.import_module(module)
+                _preload(*entry.split(":", 2))
         gc.freeze()  # or every child's collector would walk, and so copy, all that was imported
         serve(Connection(int(descriptor)))
     finally:

@@ -14,6 +14,7 @@ from actors.workloads.pipeline import Columns, Pipeline, Sample, rows_of
 
 SIDE = 224
 _AREA, _LOG_ASPECT = (0.08, 1.0), (math.log(3 / 4), math.log(4 / 3))  # the usual ranges for training on ImageNet
+_resize_into = torch.ops.aten._upsample_bilinear2d_aa.out  # what interpolate() calls, which takes no `out`
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 
@@ -30,12 +31,14 @@ def random_box(height: int, width: int) -> Box:
 
 def resized_crop(data: bytes, box: Box | None = None) -> torch.Tensor:
     """3 x 224 x 224. Torch resizes uint8 with vector instructions only while the channels lie last in memory."""
+    return interpolate(_crop(data, box), (SIDE, SIDE), mode="bilinear", antialias=True)[0]
+
+
+def _crop(data: bytes, box: Box | None = None) -> torch.Tensor:
     top, left, high, wide = box or random_box(*pictures.size_of(data))
     pixels = pictures.decode(data, rows=top + high)
-    crop = np.ascontiguousarray(pixels[top : top + high, left : left + wide])
-    return interpolate(torch.from_numpy(crop)[None].permute(0, 3, 1, 2), (SIDE, SIDE), mode="bilinear", antialias=True)[
-        0
-    ]
+    crop = np.ascontiguousarray(pixels[None, top : top + high, left : left + wide])
+    return torch.from_numpy(crop.transpose(0, 3, 1, 2))
 
 
 class ImagePipeline(Pipeline):
@@ -57,8 +60,8 @@ class ImagePipeline(Pipeline):
         samples = rows_of(columns)
         others = [self.others(sample) for sample in samples]
         images = np.empty((len(samples), SIDE, SIDE, 3), np.uint8)
-        for image, sample in zip(images, samples, strict=True):
-            image[:] = resized_crop(sample["image"]).permute(1, 2, 0).numpy()
+        for place, sample in zip(torch.from_numpy(images).permute(0, 3, 1, 2).split(1), samples, strict=True):
+            _resize_into(_crop(sample["image"]), (SIDE, SIDE), False, out=place)
         return {**{name: np.asarray([row[name] for row in others]) for name in others[0]}, "image": images}
 
     def tensors(self, arrays: Columns) -> dict[str, Any]:

@@ -19,12 +19,17 @@ Columns = dict[str, Any]
 class Pipeline:
     """This base keeps only the ids, which is all that `audit` needs."""
 
+    fields: frozenset[str] = frozenset()  # of a transformed sample, where all are numbers or NumPy arrays
+
     def transform(self, sample: Sample) -> dict[str, Any]:
         return {"id": int(sample["id"])}
 
     def collate(self, samples: list[Any]) -> Any:
         from torch.utils.data import default_collate
 
+        if self.fields and type(samples[0]) is dict and samples[0].keys() == self.fields:
+            # Stacking in NumPy is several times as fast as making a tensor of each sample first.
+            return self.tensors({name: np.array([sample[name] for sample in samples]) for name in samples[0]})
         return default_collate(samples)
 
     def arrays(self, columns: Columns) -> Columns:

@@ -8,18 +8,22 @@ from tokenizers import Tokenizer
 
 from actors.contracts import storage
 from actors.contracts.manifest import Prepared
-from actors.workloads.pipeline import Pipeline, Sample
+from actors.workloads.byte_pairs import BytePairs
+from actors.workloads.pipeline import Columns, Pipeline, Sample
 
 
 @cache
-def _load(location: str) -> Tokenizer:
-    return Tokenizer.from_buffer(storage.read(location))
+def load(location: str) -> tuple[Tokenizer, BytePairs]:
+    tokenizer = Tokenizer.from_buffer(storage.read(location))
+    return tokenizer, BytePairs(tokenizer)
 
 
 class TextPipeline(Pipeline):
+    fields = frozenset({"id", "input_ids", "attention_mask"})
+
     def __init__(self, tokenizer_file: str, pad_token: int, seq_len: int) -> None:
         self._file, self._pad_token, self.seq_len = tokenizer_file, pad_token, seq_len
-        self._tokenizer = _load(tokenizer_file)
+        self._tokenizer, self._byte_pairs = load(tokenizer_file)
         self._special = self._tokenizer.num_special_tokens_to_add(False)
         added = self._tokenizer.get_added_tokens_decoder().values()
         # How far back from its end a cut can change a text's words: by splitting <|endoftext|>, or 'll.
@@ -31,6 +35,10 @@ class TextPipeline(Pipeline):
 
     def encode(self, text: str) -> list[int]:
         """The first seq_len tokens of a text, found from as short a beginning of it as settles them."""
+        tokens = None if self._special else self._byte_pairs.first(text, self.seq_len)
+        return self._encode_with_offsets(text) if tokens is None else tokens
+
+    def _encode_with_offsets(self, text: str) -> list[int]:
         wanted, chars = max(self.seq_len - self._special, 1), self._chars
         while True:
             encoding = self._tokenizer.encode(text[:chars], add_special_tokens=False)
@@ -51,14 +59,25 @@ class TextPipeline(Pipeline):
         encoding.truncate(wanted)
         return self._tokenizer.post_process(encoding).ids[: self.seq_len]
 
-    def transform(self, sample: Sample) -> dict[str, Any]:
-        text = sample["text"]
+    def _fill(self, text: str | bytes, input_ids: np.ndarray, mask: np.ndarray) -> None:
         tokens = self.encode(text if isinstance(text, str) else bytes(text).decode())
-        input_ids = np.full(self.seq_len, self._pad_token, np.int64)
         input_ids[: len(tokens)] = tokens
-        mask = np.zeros(self.seq_len, np.bool_)
         mask[: len(tokens)] = True
+
+    def _blank(self, *rows: int) -> tuple[np.ndarray, np.ndarray]:
+        shape = *rows, self.seq_len
+        return np.full(shape, self._pad_token, np.int64), np.zeros(shape, np.bool_)
+
+    def transform(self, sample: Sample) -> dict[str, Any]:
+        input_ids, mask = self._blank()
+        self._fill(sample["text"], input_ids, mask)
         return {"id": int(sample["id"]), "input_ids": input_ids, "attention_mask": mask}
+
+    def arrays(self, columns: Columns) -> Columns:
+        input_ids, mask = self._blank(len(columns["id"]))
+        for row in zip(columns["text"], input_ids, mask, strict=True):
+            self._fill(*row)
+        return {"id": columns["id"], "input_ids": input_ids, "attention_mask": mask}
 
     def example(self, size: int) -> Any:
         return self.collate([self.transform({"id": 0, "text": "a few words " * self.seq_len})] * size)
@@ -66,4 +85,4 @@ class TextPipeline(Pipeline):
 
 def pipeline(data: Prepared, seq_len: int) -> TextPipeline:
     assert data.manifest.tokenizer
-    return TextPipeline(f"{data.folder}/tokenizer/tokenizer.json", data.manifest.tokenizer.end_of_text, seq_len)
+    return TextPipeline(data.tokenizer_file, data.manifest.tokenizer.end_of_text, seq_len)

@@ -9,17 +9,13 @@ from actors.workloads.pipeline import Columns, Pipeline, Sample
 
 
 class TokensPipeline(Pipeline):
+    fields = frozenset({"id", "input_ids"})
+
     def __init__(self, token_type: str, seq_len: int) -> None:
         self._type, self._seq_len = np.dtype(token_type), seq_len
 
     def transform(self, sample: Sample) -> dict[str, Any]:
         return {"id": int(sample["id"]), "input_ids": np.asarray(sample["tokens"], self._type)}
-
-    def collate(self, samples: list[Any]) -> Any:
-        """Stacking in NumPy is several times as fast as making a tensor of each sample first."""
-        if not (isinstance(samples[0], dict) and samples[0].keys() == {"id", "input_ids"}):
-            return super().collate(samples)
-        return self.tensors({name: np.array([sample[name] for sample in samples]) for name in ("id", "input_ids")})
 
     def arrays(self, columns: Columns) -> Columns:
         return {"id": columns["id"], "input_ids": columns["tokens"]}

@@ -13,6 +13,7 @@ from actors.contracts import storage
 from actors.contracts.context import declare
 from actors.contracts.errors import UsageError
 from actors.loaders.common import unchanged
+from actors.loaders.exact.lending import Lender
 from actors.loaders.exact.order import Order
 from actors.loaders.exact.store import Store
 from actors.loaders.shares import rank_sizes
@@ -33,6 +34,7 @@ class _Batches(Dataset[Any]):
         self._first, self._size = sum(sizes[: plan["rank"]]), sizes[plan["rank"]]
         self._block_rows = int(np.clip(_BLOCK_BYTES * store.rows // store.bytes, 1, _MOST_BLOCK_ROWS))
         self._epoch: int | None = None
+        self._lenders: dict[str, Lender] = {}
 
     def __len__(self) -> int:
         return -(-self._size // self._plan["batch_size"])
@@ -50,8 +52,15 @@ class _Batches(Dataset[Any]):
         columns = self._store.gather(self._order.between(start, min(start + plan["batch_size"], first + self._size)))
         batch = self._transform(columns) if self._transform else columns
         if get_worker_info() and isinstance(batch, dict):
-            return {name: as_tensor(v) if getattr(v, "nbytes", 0) > _PIPE_BYTES else v for name, v in batch.items()}
+            return {name: self._for_crossing(name, values) for name, values in batch.items()}
         return batch
+
+    def _for_crossing(self, name: str, values: Any) -> Any:
+        if not (isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.nbytes > _PIPE_BYTES):
+            return values
+        if name not in self._lenders:  # enough for the queue, the batch being made, and two that the loop holds
+            self._lenders[name] = Lender(self._plan["prefetch_factor"] + 3)
+        return self._lenders[name].send(values)
 
     def _read_ahead(self, position: int, end: int) -> None:
         window = self._order.window_at(position % self._store.rows)
@@ -112,7 +121,7 @@ class ArrowLoader:
         store = Store(files)
         self._plan = {"samples": store.rows, "batch_size": batch_size, "world_size": world_size}
         self._plan |= {"seed": seed, "shuffle": shuffle, "drop_last": drop_last}
-        self._batches = _Batches(store, self._plan | {"rank": rank}, transform)
+        self._batches = _Batches(store, self._plan | {"rank": rank, "prefetch_factor": prefetch_factor}, transform)
         self._keys, self._pin = _Keys(), pin_memory
         self._workers = None
         if num_workers:
