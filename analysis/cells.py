@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from statistics import fmean, median, stdev
 from typing import Any
 
+from actors.contracts.names import OUR_LOADER
 from actors.contracts.trial import Cell
 from analysis.audit.findings import Finding, Verdict, verdict_of, worst_of_each_kind
 from analysis.diagnosis import Diagnosis
@@ -17,7 +18,6 @@ FIGURES = (
     *("first_epoch_samples_per_sec", "later_epochs_samples_per_sec", "first_batch_sec", "build_sec", "elapsed_sec"),
     *("cpu_seconds_per_sample", "memory_gb", "gpu_util_pct", "cpu_util_pct", "resident_fraction", "fetched_bytes"),
 )
-OUR_LOADER = "arrow"
 _NOISY = 0.10  # the repeats' standard deviation over their mean
 
 

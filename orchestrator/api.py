@@ -13,8 +13,7 @@ from analysis.results import Results
 from orchestrator import prepare as preparing
 from orchestrator import run_folder
 from orchestrator.console import say
-from orchestrator.job import DEFAULT_OUTPUT_DIR, Job
-from orchestrator.plan import Command
+from orchestrator.job import DEFAULT_OUTPUT_DIR, Command, Job
 from orchestrator.prepare_job import PrepareJob
 from orchestrator.run import execute
 from orchestrator.settings import lasting

@@ -51,8 +51,7 @@ class Capacity:
             remedy = f"--ranks to {most_ranks}" if here > most_ranks else f"--num-workers to {most_workers}"
             raise UsageError(
                 f"ranks={ranks} with num_workers={workers} needs {here * (workers + 1):,} processes on a node, which "
-                "has "
-                f"{count(cpus, 'CPU')} and {size(self.memory_bytes)}. Lower {remedy}, or add nodes. "
+                f"has {count(cpus, 'CPU')} and {size(self.memory_bytes)}. Lower {remedy}, or add nodes. "
                 "To check delivery alone at that shape, use feedbench audit."
             )
 
@@ -61,8 +60,7 @@ class Capacity:
         if ranks * (workers + 1) > most:
             raise UsageError(
                 f"ranks={ranks} with num_workers={workers} needs {ranks * (workers + 1):,} processes, and this "
-                "machine's "
-                f"{size(self.memory_bytes)} hold about {most:,}. Lower --ranks or --num-workers."
+                f"machine's {size(self.memory_bytes)} hold about {most:,}. Lower --ranks or --num-workers."
             )
 
 

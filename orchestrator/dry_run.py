@@ -9,8 +9,7 @@ from rich.text import Text
 
 from actors.contracts.secrets import redact
 from analysis.text import count, printable
-from orchestrator.job import Job
-from orchestrator.plan import Command
+from orchestrator.job import Command, Job
 from orchestrator.run import planned
 
 

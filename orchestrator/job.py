@@ -14,6 +14,7 @@ from actors.contracts.trial import Step
 from orchestrator.prepare_job import DEFAULT_DATA_DIR
 from orchestrator.settings import Count, Location, OneOrMore, Positive, Settings
 
+Command = Literal["run", "audit", "tune"]
 DEFAULT_OUTPUT_DIR = "results/raw"
 _SMOKE_TEST = {"max_batches": 20, "epochs": 1, "repeats": 1}
 _ALL_BATCH_SIZES = [32, 64, 128]

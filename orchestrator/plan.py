@@ -1,30 +1,23 @@
-"""From a job to its grid of trials. All that can be refused is refused here."""
+"""From a job to its trials. All that can be refused is refused here."""
 
 import hashlib
-import math
 import os
 import random
-import re
-from collections.abc import Iterator
-from itertools import product
-from typing import Any, Literal
+from typing import Any
 
 from actors import workloads
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.contracts.manifest import Prepared
-from actors.contracts.names import FORMATS, Format
+from actors.contracts.names import FORMATS, OUR_LOADER, Format
 from actors.contracts.reference import Reference
 from actors.contracts.trial import OWN_DATA, TINY_MODEL, Cell, Step, TrialSpec
 from actors.loaders import BUILT_IN, DEFAULT_LOADERS
-from analysis.text import count
-from orchestrator import datasets, options, references
+from orchestrator import datasets, references
 from orchestrator.capacity import Capacity
-from orchestrator.job import Job, label_of, without_secrets
+from orchestrator.grid import Grid
+from orchestrator.job import Command, Job, label_of, without_secrets
 from orchestrator.settings import suggest
-
-Command = Literal["run", "audit", "tune"]
-DEFAULT_WORKERS = 4
 
 
 class Plan:
@@ -44,8 +37,10 @@ class Plan:
             self.data = {name: data for name, data in self.datasets.chosen.items()}  # noqa: C416 - widens the key
         self.step = self._step()
         self._user_model = self._check_model()
-        self._options: dict[str, dict[str, Any]] = {}  # by cell, with the secrets that the cells themselves hide
-        self.cells = list(self._cells())
+        grid = Grid(job, command, capacity, list(self.loaders), self.data, self.repeats, self.note)
+        self.cells, self._options = grid.cells, grid.options
+        if not self.cells:
+            raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -55,7 +50,7 @@ class Plan:
         job = self.job
         if job.samples and not job.loader:
             raise UsageError("--samples is for a loader that brings its own data. Name it with --loader file.py:fn.")
-        every = [name for name, loader in BUILT_IN.items() if job.all or not loader.ours]
+        every = [name for name in BUILT_IN if job.all or name != OUR_LOADER]
         loaders = {}
         for loader in job.loader or (every if job.all or self.command == "tune" else DEFAULT_LOADERS):
             label = label_of(loader)
@@ -108,113 +103,6 @@ class Plan:
         full: dict[Any, str] = workloads.FULL_MODELS
         name = self.job.model or (full[dataset] if on_gpu else TINY_MODEL)
         return self._user_model or Reference(label=name, source="actors.workloads.models", name=name.capitalize())
-
-    def _shapes(self) -> Iterator[tuple[int, int]]:
-        """Ranks and workers."""
-        capacity, job = self.capacity, self.job
-        for ranks in job.ranks or [capacity.gpus or 1]:
-            if self.is_audit:
-                for workers in job.num_workers or [DEFAULT_WORKERS]:
-                    capacity.check_audit(ranks, workers)
-                    yield ranks, workers
-                continue
-            here = ranks // capacity.nodes_for(ranks)
-            share = max(capacity.cpus // here, 1) if capacity.cpus else DEFAULT_WORKERS
-            default = [min(DEFAULT_WORKERS, share)]
-            if self.command == "tune":
-                default = [0, *(1 << power for power in range(min(share, 32).bit_length()))]
-            elif share < DEFAULT_WORKERS and not job.num_workers:
-                self.note(
-                    f"A node has {count(capacity.cpus, 'CPU')}, so each rank gets {count(share, 'worker')}, not 4."
-                )
-            for workers in job.num_workers or default:
-                capacity.check(ranks, workers)
-                if 0 < capacity.cpus < here * max(workers, 1):
-                    self.note(
-                        f"{count(here, 'rank')} with {count(workers, 'worker')} each share "
-                        f"{count(capacity.cpus, 'CPU')}, "
-                        "so a larger node would be faster."
-                    )
-                yield ranks, workers
-
-    def _cells(self) -> Iterator[Cell]:
-        job, shapes = self.job, list(self._shapes())
-        axes = options.axes_by_loader(job.options, list(self.loaders))
-        if self.command == "tune":
-            axes = {k: (BUILT_IN[k].search if k in BUILT_IN else {}) | given for k, given in axes.items()}
-        variants = {loader: options.combinations(loader, axes[loader]) for loader in self.loaders}
-        size = (
-            sum(map(len, variants.values())) * math.prod(map(len, (self.data, job.batch_size, shapes))) * self.repeats
-        )
-        if size > options.MAX_TRIALS:
-            raise UsageError(f"the grid has {size:,} trials, past the limit of {options.MAX_TRIALS:,}. Split the job.")
-        slugs = _slugs(list(self.loaders))
-        for (dataset, data), loader in product(self.data.items(), self.loaders):
-            if data and not self._can_read(loader, data):
-                continue
-            for batch_size, (ranks, workers), chosen in product(job.batch_size, shapes, variants[loader]):
-                if (
-                    self.command == "tune"
-                    and not workers
-                    and _idle_without_workers(loader, chosen, variants[loader][0])
-                ):
-                    continue
-                self._check_fit(loader, data, batch_size, ranks, workers)
-                shown = without_secrets(chosen)
-                swept = "".join(f"-{key}={shown[key]}" for key, values in axes[loader].items() if len(values) > 1)
-                if not re.fullmatch(r"[\w=.+-]{0,100}", swept, re.ASCII):
-                    swept = f"-options{variants[loader].index(chosen)}"
-                name = f"{slugs[loader]}-{dataset}-bs{batch_size}-w{workers}{swept}" + f"-ranks{ranks}" * (ranks > 1)
-                if name in self._options:  # such as 1 and "1"
-                    name = name.replace(swept, f"-options{variants[loader].index(chosen)}")
-                self._options[name] = chosen
-                shape = {"batch_size": batch_size, "num_workers": workers, "ranks": ranks}
-                yield Cell(name=name, loader=loader, dataset=dataset, options=shown, **shape)
-        if not self._options:
-            raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
-
-    def _can_read(self, loader: str, data: Prepared) -> bool:
-        """A loader that the user named must be able to. Others are left out, and a note says why."""
-        built_in = BUILT_IN.get(loader)
-        try:
-            if built_in and built_in.local_only and storage.is_remote(data.folder):
-                raise UsageError(
-                    f"the {loader} loader maps local files, and {data.folder} is remote. Copy it to a disk."
-                )
-            if built_in and not data.manifest.built_in_sample:  # the sample gains a format when that is needed
-                data.path(built_in.format)
-        except UsageError as error:
-            if self.job.loader:
-                raise
-            self.note(f"{loader} is left out: {error}")
-            return False
-        return True
-
-    def _check_fit(self, loader: str, data: Prepared | None, batch_size: int, ranks: int, workers: int) -> None:
-        if not data:
-            return
-        samples, shards = data.manifest.samples, len(data.manifest.shard_samples)
-        least = ranks * (batch_size if self.job.drop_last else 1)
-        if samples < least:
-            raise UsageError(
-                f"{data.folder} has {count(samples, 'sample')}, too few to give each of {count(ranks, 'rank')} a "
-                "batch. "
-                f"Lower --ranks{' or --batch-size' * self.job.drop_last}, or prepare {least:,} or more."
-            )
-        readers = ranks * max(workers, 1)
-        if loader in BUILT_IN and BUILT_IN[loader].splits_by_shard and shards < readers:
-            self.note(
-                f"{data.manifest.modality} has {count(shards, 'shard')} for {readers} readers ({count(ranks, 'rank')} "
-                "x "
-                f"{count(workers, 'worker')}). Loaders that split by shard then leave workers idle or read a shard "
-                "several "
-                f"times. Prepare again with --shards {readers}, or a multiple of that."
-            )
-        if -(-samples // (ranks * batch_size)) < workers:
-            self.note(
-                f"{data.manifest.modality} has too few batches of {batch_size} to keep {readers} workers busy. "
-                f"That takes {readers * batch_size:,} samples."
-            )
 
     def formats(self) -> list[Format]:
         """Those that the loaders read. A user's loader may ask for any."""
@@ -307,23 +195,3 @@ class Plan:
         return hashlib.sha256(
             repr((self.cells, list(map(references.digest, self._users_code())), data)).encode()
         ).hexdigest()
-
-
-def _idle_without_workers(loader: str, chosen: dict[str, Any], first: dict[str, Any]) -> bool:
-    """Whether a setting differs from another only in what has no effect at 0 workers."""
-    return loader in BUILT_IN and any(chosen.get(k) != first.get(k) for k in ("prefetch_factor", "persistent_workers"))
-
-
-def _slugs(labels: list[str]) -> dict[str, str]:
-    """Each loader's part of a file name: `examples/mine.py:make` becomes `mine-make`."""
-    slugs = {
-        label: re.sub(r"[^\w-]+", "-", os.path.basename(label).replace(".py:", ":"), flags=re.ASCII).strip("-")[:60]
-        for label in labels
-    }
-    taken = [slug.lower() for slug in slugs.values()]
-    return {
-        label: f"{slug}-{hashlib.sha256(ascii(label).encode()).hexdigest()[:6]}"
-        if label not in BUILT_IN and (taken.count(slug.lower()) > 1 or slug in BUILT_IN or not slug)
-        else slug
-        for label, slug in slugs.items()
-    }

@@ -69,8 +69,7 @@ class Pool:
             if time.monotonic() > deadline:
                 raise UsageError(
                     f"after {patience:g} s the sweep has {len(self.samplers)} of the {count(least, 'node')} that it "
-                    "needs. "
-                    "Look at `ray status`, and raise --node-timeout if they are on their way."
+                    "needs. Look at `ray status`, and raise --node-timeout if they are on their way."
                 )
             if not self._capacity.autoscales:  # or two sweeps could each hold a part of what the other needs
                 self._let_go()

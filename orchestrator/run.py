@@ -12,15 +12,15 @@ from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.contracts.record import DatasetInfo, Hardware, RunRecord, TrialRecord, load_run, load_trial, save_trial
 from actors.contracts.secrets import redact
-from actors.contracts.trial import TrialSpec
+from actors.contracts.trial import Cell, TrialSpec
 from analysis.results import Results
 from analysis.text import count, listed
 from analysis.trials import Trial, summarise
 from orchestrator import capacity, cluster, run_folder
 from orchestrator.console import note, say
-from orchestrator.job import Job
+from orchestrator.job import Command, Job
 from orchestrator.local_crew import local_crew
-from orchestrator.plan import Command, Plan
+from orchestrator.plan import Plan
 from orchestrator.prepare import prepare
 from orchestrator.prepare_job import PrepareJob
 from orchestrator.settings import lasting
@@ -144,9 +144,12 @@ class Run:
         if earlier:
             say(f"Resuming {self.folder}: {len(self.trials)} of {count(len(plan.order()), 'trial')} are done.")
 
-    def left(self) -> list[TrialSpec]:
+    def left(self) -> list[tuple[Cell, int]]:
         done = {(trial.cell.name, trial.repeat) for trial in self.trials}
-        return [self.plan.spec(cell, n, self.on_gpu) for cell, n in self.plan.order() if (cell.name, n) not in done]
+        return [(cell, repeat) for cell, repeat in self.plan.order() if (cell.name, repeat) not in done]
+
+    def _specs(self) -> list[TrialSpec]:
+        return [self.plan.spec(cell, repeat, self.on_gpu) for cell, repeat in self.left()]
 
     def _open(self, hardware: list[Hardware]) -> None:
         plan = self.plan
@@ -184,7 +187,7 @@ class Run:
             environment |= cluster.for_ranks()
         with local_crew(self.plan.preload(on_gpu=False), environment) as crew:
             self._open([])
-            for spec in self.left():
+            for spec in self._specs():
                 save_trial(self.folder, record := crew.run(spec))
                 self._add(summarise(record))
 
@@ -194,27 +197,29 @@ class Run:
         from orchestrator.live import Live
         from orchestrator.pool import Pool
 
-        plan, job, left = self.plan, self.plan.job, self.left()
+        plan, job = self.plan, self.plan.job
+        shapes = [(cell.ranks, plan.capacity.nodes_for(cell.ranks)) for cell, _ in self.left()]
+        nodes = [needed for _, needed in shapes]
         paths = [f"{self._output_dir}/runs", *(f"{data.folder}/manifest.json" for data in plan.data.values() if data)]
         if storage.is_remote(self._output_dir):  # an object store has no empty folders
             del paths[0]
         scratch = stack.enter_context(cluster.scratch_folder())
-        pool = Pool(plan.capacity, sum(spec.nodes for spec in left), paths + plan.files_of_users(), scratch)
+        pool = Pool(plan.capacity, sum(nodes), paths + plan.files_of_users(), scratch)
         stack.callback(pool.close)
         from orchestrator.sweep import sweep  # while the samplers start
 
-        pool.gather(max(spec.nodes for spec in left), job.node_timeout)
+        pool.gather(max(nodes), job.node_timeout)
         hardware = list(pool.hardware.values())
         self.on_gpu = bool(plan.capacity.gpus and hardware[0].has_cuda)
         if plan.capacity.gpus and not self.on_gpu:
             plan.note("Ray lists GPUs on the nodes, but they have no NVIDIA driver, so the ranks ran on their CPUs.")
-        pool.start(max(spec.cell.ranks // spec.nodes for spec in left), plan.preload(self.on_gpu))
+        pool.start(max(ranks // needed for ranks, needed in shapes), plan.preload(self.on_gpu))
         self._open(hardware)
-        at_once = max(min(plan.capacity.most_nodes // min(spec.nodes for spec in left), len(left)), 1)
+        at_once = max(min(plan.capacity.most_nodes // min(nodes), len(nodes)), 1)
         patience = job.node_timeout if plan.capacity.autoscales else min(job.node_timeout, 120)
         venue = Venue(pool.board, self.folder, patience, alone_on_machine=cluster.is_embedded())
 
-        with Live(pool, job, self._name, len(left) if self._total else None) as live:
+        with Live(pool, job, self._name, len(nodes) if self._total else None) as live:
 
             def started(spec: TrialSpec) -> None:
                 live.specs[spec.name] = spec
@@ -225,7 +230,7 @@ class Run:
                 return self._add(self._collect(spec, unrecorded))
 
             tunes = plan.command == "tune"
-            schedule = tuning_schedule(plan, self.on_gpu, at_once) if tunes else _all_at_once(self.left())
+            schedule = tuning_schedule(plan, self.on_gpu, at_once) if tunes else _all_at_once(self._specs())
             sweep(schedule, venue, plan.data, at_once, started, ended)
 
     def _collect(self, spec: TrialSpec, unrecorded: str) -> Trial:

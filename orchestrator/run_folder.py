@@ -18,6 +18,7 @@ from analysis.trials import Trial, summarise
 _LIBRARIES = (
     *("feedbench", "ray", "torch", "torchvision", "torchdata", "transformers", "tokenizers", "webdataset"),
     *("mosaicml-streaming", "datasets", "litdata", "pyarrow", "numpy", "pillow", "simplejpeg", "fsspec", "s3fs"),
+    "tiktoken",
 )
 REPORT_FILE = "report.html"
 

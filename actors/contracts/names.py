@@ -7,6 +7,7 @@ Format = Literal["parquet", "webdataset", "mds", "litdata", "arrow"]
 
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
 FORMATS: tuple[Format, ...] = get_args(Format)
+OUR_LOADER = "arrow"
 
 FIELDS: dict[Modality, tuple[str, ...]] = {
     "text": ("id", "text"),

@@ -54,7 +54,6 @@ class BuiltIn:
     splits_by_shard: bool = False  # a reader with less than a shard of its own wastes work, or idles
     local_only: bool = False
     uses_botocore: bool = True  # for S3, so that we can count what it fetches
-    ours: bool = False
 
 
 _PREFETCH: dict[str, list[Any]] = {"prefetch_factor": [2, 8]}
@@ -81,6 +80,6 @@ BUILT_IN = {
     "litdata": BuiltIn(
         "actors.loaders.lit_data", "litdata", LitDataOptions, _PREFETCH, splits_by_shard=True, uses_botocore=False
     ),
-    "arrow": BuiltIn("actors.loaders.arrow", "arrow", TorchOptions, _PREFETCH, local_only=True, ours=True),
+    "arrow": BuiltIn("actors.loaders.arrow", "arrow", TorchOptions, _PREFETCH, local_only=True),
 }
 DEFAULT_LOADERS = ("webdataset", "streaming", "ray")

@@ -21,9 +21,9 @@ def transform_and_collate(ctx: LoaderContext) -> Callable[[list[Any]], Any]:
     return lambda samples: ctx.collate([ctx.transform(sample) for sample in samples])
 
 
-def unchanged(batch: Any) -> Any:
-    """The collate function for a data set that yields whole batches."""
-    return batch
+def unchanged(value: Any) -> Any:
+    """Picklable, unlike a lambda: the collate function for whole batches, or the transform for a user's own data."""
+    return value
 
 
 class ByShard(IterableDataset[Any]):

@@ -24,6 +24,7 @@ from actors.contracts.context import LoaderContext, declaration_of
 from actors.contracts.manifest import Prepared
 from actors.contracts.record import RankEpoch, RankRecord
 from actors.contracts.trial import TrialSpec
+from actors.loaders.common import unchanged
 from actors.metrics import page_cache
 from actors.metrics.downloads import Downloads
 from actors.metrics.host import TrialProcesses
@@ -51,10 +52,6 @@ def pipeline_for(spec: TrialSpec) -> Pipeline:
     if not spec.data or not spec.decode:
         return Pipeline()
     return importlib.import_module(workloads.MODULES[spec.data.manifest.modality]).pipeline(spec.data, spec.seq_len)
-
-
-def _unchanged(sample: Any) -> Any:
-    return sample
 
 
 class Rank:
@@ -85,7 +82,7 @@ class Rank:
             drop_last=spec.drop_last,
             device=device,
             options=dict(spec.options),
-            transform=pipeline.transform if spec.data else spec.transform.load() if spec.transform else _unchanged,
+            transform=pipeline.transform if spec.data else spec.transform.load() if spec.transform else unchanged,
             collate=pipeline.collate,
             share=group.share,
             scratch=tempfile.gettempdir(),

@@ -16,8 +16,7 @@ def uneven_ranks(number: int, ranks: list[RankEpoch]) -> Iterator[Finding]:
             "uneven_ranks",
             "fail",
             f"The ranks got {listed(counts, 16)} batches in epoch {number}: rank {counts.index(max(counts))} would "
-            "wait "
-            f"forever for rank {counts.index(min(counts))} under plain DDP. Whole shards were probably dealt out "
+            f"wait forever for rank {counts.index(min(counts))} under plain DDP. Whole shards were probably dealt out "
             f"unequally. Use equal shards, a multiple of {len(ranks)} of them, or stop every rank at {min(counts):,}.",
         )
 
@@ -65,8 +64,7 @@ def short_batches(number: int, index: int, rank: RankEpoch, batch_size: int | No
             "short_batches",
             "warn",
             f"Rank {index} got {len(short):,} short batches in epoch {number}, of {listed(short[:9].tolist(), 8)} "
-            "samples "
-            f"where a full one has {full:,}; each still takes a whole optimiser step. {cause}.",
+            f"samples where a full one has {full:,}; each still takes a whole optimiser step. {cause}.",
         )
 
 
