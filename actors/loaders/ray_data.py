@@ -23,9 +23,11 @@ def _transform(table: Any, pipeline: Pipeline, shuffle: bool) -> Iterator[Any]:
     """Rows are shuffled while they are still small. The rank's own buffer would copy each decoded sample twice."""
     if shuffle:
         table = table.take(np.random.default_rng().permutation(len(table)))
-    rows = max(len(table) * (4 << 20) // max(table.nbytes, 1), 1)
-    for start in range(0, len(table), rows):
-        yield pipeline.arrays(columns_of(table.slice(start, rows)))
+    start, rows = 0, 32
+    while start < len(table):  # a block goes out once it is full, and a small image grows seventyfold
+        yield (arrays := pipeline.arrays(columns_of(table.slice(start, rows))))
+        size = sum(getattr(values, "nbytes", 0) for values in arrays.values())
+        start, rows = start + rows, min(max(rows * (_BLOCK_BYTES // 2) // max(size, 1), 1), 4096)
 
 
 def _filesystem(shard: str) -> Any:
@@ -39,6 +41,7 @@ def _filesystem(shard: str) -> Any:
 def _configure(ctx: LoaderContext, cpus: int) -> None:
     settings = DataContext.get_current()
     settings.enable_progress_bars = False
+    settings.target_max_block_size = _BLOCK_BYTES  # the first batch waits for a whole block
     settings.use_datasource_v2 = ctx.options["use_datasource_v2"]
     settings.execution_options.resource_limits = ExecutionResources.for_limits(cpu=cpus)
     if ctx.node_ids:
