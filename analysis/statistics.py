@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy  # which imports scipy.special when it is first used
 
 ALPHA = 0.05
 
@@ -14,7 +14,7 @@ def interval(rates: list[float]) -> tuple[float, float] | None:
     if len(rates) < 2 or min(rates) <= 0:
         return None
     logs = np.log(rates)
-    half = special.stdtrit(len(logs) - 1, 1 - ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
+    half = scipy.special.stdtrit(len(logs) - 1, 1 - ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
     return math.exp(logs.mean() - half), math.exp(logs.mean() + half)
 
 
@@ -36,12 +36,12 @@ def estimates(cells: list[list[float]]) -> list[Estimate]:
     variance = np.array([max(values.var(ddof=1), 1e-10) for values in logs])
     prior_freedom, prior = 0.0, 0.0
     if len(cells) > 2:
-        unbiased = np.log(variance) - special.digamma(freedom / 2) + np.log(freedom / 2)
-        spread = unbiased.var(ddof=1) - special.polygamma(1, freedom / 2).mean()
+        unbiased = np.log(variance) - scipy.special.digamma(freedom / 2) + np.log(freedom / 2)
+        spread = unbiased.var(ddof=1) - scipy.special.polygamma(1, freedom / 2).mean()
         # The degrees of freedom whose spread this is, but never more than the other cells have to lend.
         candidates = np.geomspace(0.1, freedom.sum() / 2, 200)
-        prior_freedom = candidates[np.abs(special.polygamma(1, candidates / 2) - spread).argmin()]
-        prior = math.exp(unbiased.mean() + special.digamma(prior_freedom / 2) - math.log(prior_freedom / 2))
+        prior_freedom = candidates[np.abs(scipy.special.polygamma(1, candidates / 2) - spread).argmin()]
+        prior = math.exp(unbiased.mean() + scipy.special.digamma(prior_freedom / 2) - math.log(prior_freedom / 2))
     # Never below a cell's own, so that quiet loaders cannot make a noisy one look steady.
     moderated = np.maximum((prior_freedom * prior + freedom * variance) / (prior_freedom + freedom), variance)
     return [
@@ -57,4 +57,4 @@ def margin(a: Estimate, b: Estimate, comparisons: int) -> float:
     """
     variance = a.variance + b.variance
     freedom = variance**2 / (a.variance**2 / a.freedom + b.variance**2 / b.freedom)
-    return float(special.stdtrit(freedom, 1 - ALPHA / 4 / comparisons) * math.sqrt(variance))
+    return float(scipy.special.stdtrit(freedom, 1 - ALPHA / 4 / comparisons) * math.sqrt(variance))

@@ -27,6 +27,7 @@ def _data(name):
     sources = {
         "text": lambda: {"input": jsonl(50)},
         "tokens": lambda: {"input": jsonl(200), "modality": "tokens"},
+        "long": lambda: {"input": jsonl(200)},
         "small": lambda: {"input": pictures(10_000, 64, 64), "modality": "images"},
         "large": lambda: {"input": pictures(3000), "modality": "images"},
     }
@@ -104,7 +105,7 @@ def large():
 
 def grid():
     """three loaders x three batch sizes at about 10 s a trial: the share of the wall time that is on the clock"""
-    seconds = shell("feedbench", "run", "--data-dir", _data("text"), "--batch-size", 32, 64, 128, "--repeats", 1)
+    seconds = shell("feedbench", "run", "--data-dir", _data("long"), "--batch-size", 32, 64, 128, "--repeats", 1)
     folder = feedbench.report().folder
     measured = sum(
         epoch.finished[-1] for name in finished_trials(folder) for epoch in load_trial(folder, name).ranks[0].epochs

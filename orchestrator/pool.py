@@ -8,18 +8,15 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.contracts.record import Hardware
 from actors.metrics.sampler import Sampler
-from actors.train import worker
 from actors.train.switchboard import Station, Switchboard
 from analysis.resources import describe
 from analysis.text import count
-from orchestrator import cluster, nodes
+from orchestrator import cluster, nodes, worker_group
 from orchestrator.capacity import Capacity
 from orchestrator.console import note, say
 from orchestrator.nodes import Node
@@ -31,15 +28,6 @@ _CLOSE_SECONDS = 20
 
 def _nothing() -> None:
     """A task that exists to be waited for: the autoscaler adds a node for it."""
-
-
-class _Trainer(DataParallelTrainer):
-    """TorchTrainer would only add a process group among the workers, which their children could not use."""
-
-    def _create_default_callbacks(self) -> list[Any]:
-        # Without a dashboard to ask, the cleaner takes 12 s to stop, and an embedded Ray leaves it nothing to clean.
-        needless = "PlacementGroupCleanerCallback" if cluster.is_embedded() else None
-        return [callback for callback in super()._create_default_callbacks() if type(callback).__name__ != needless]
 
 
 class Pool:
@@ -161,21 +149,8 @@ class Pool:
         cause = f"the workers on {node.address} left"
         try:
             ray.get(self.board.add.remote(station))
-            _Trainer(
-                worker.serve,
-                train_loop_config=self._config,
-                scaling_config=ScalingConfig(
-                    num_workers=station.workers,
-                    use_gpu=bool(node.gpus),
-                    resources_per_worker={"CPU": 0, "GPU": 1} if node.gpus else {"CPU": 0, "memory": 1 << 20},
-                    label_selector={"ray.io/node-id": node.id},
-                ),
-                run_config=RunConfig(
-                    name=f"feedbench-{node.address}-{node.id[:6]}-{self._failures[node.id]}",
-                    storage_path=self._scratch,  # no checkpoint is saved, so the nodes need not share it
-                    failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
-                ),
-            ).fit()
+            name = f"feedbench-{node.address}-{node.id[:6]}-{self._failures[node.id]}"
+            worker_group.fit(node, station.workers, self._config, name, self._scratch)
         except Exception as error:
             cause = f"the workers on {node.address} were lost: {str(error).strip().splitlines()[-1][:200]}"
         if not self._closing.is_set():

@@ -206,14 +206,14 @@ class Run:
         scratch = stack.enter_context(cluster.scratch_folder())
         pool = Pool(plan.capacity, sum(nodes), paths + plan.files_of_users(), scratch)
         stack.callback(pool.close)
-        from orchestrator.sweep import sweep  # while the samplers start
-
         pool.gather(max(nodes), job.node_timeout)
         hardware = list(pool.hardware.values())
         self.on_gpu = bool(plan.capacity.gpus and hardware[0].has_cuda)
         if plan.capacity.gpus and not self.on_gpu:
             plan.note("Ray lists GPUs on the nodes, but they have no NVIDIA driver, so the ranks ran on their CPUs.")
         pool.start(max(ranks // needed for ranks, needed in shapes), plan.preload(self.on_gpu))
+        from orchestrator.sweep import sweep  # while the workers start
+
         self._open(hardware)
         at_once = max(min(plan.capacity.most_nodes // min(nodes), len(nodes)), 1)
         patience = job.node_timeout if plan.capacity.autoscales else min(job.node_timeout, 120)

@@ -1,16 +1,19 @@
 """Ray Data: Parquet files in shuffled order, shuffled and transformed in Ray tasks, then split among the ranks."""
 
+import gc
 import logging
 import os
-import time
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import ray
 import ray.data
 from pyarrow.fs import S3FileSystem
 from ray.data import DataContext, ExecutionResources, FileShuffleConfig
+from ray.data._internal.stats import get_or_create_stats_actor
 
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
@@ -50,14 +53,18 @@ def _configure(ctx: LoaderContext, cpus: int) -> None:
 
 def _start_workers(pipeline: Pipeline, cpus: int) -> None:
     """A job's first tasks start Python and import our code. Forked workers never pay that, so it is off the clock."""
-    selector = DataContext.get_current().execution_options.label_selector
-    task = ray.remote(_import_and_hold)
-    ray.get([task.options(label_selector=selector).remote(pipeline) for _ in range(cpus)])
-    ray.data.range(1).materialize()  # which starts the actors that keep its statistics
 
+    def load(pickled: bytes) -> None:  # it takes long enough for the next task to need a worker of its own
+        gc.disable()  # as in the fork server, so that these workers' collectors have no more to walk than the others'
+        pickle.loads(pickled)
+        gc.freeze()
+        gc.enable()
 
-def _import_and_hold(pipeline: Pipeline) -> None:
-    time.sleep(0.2)  # so that the next task needs a worker of its own
+    task = ray.remote(load).options(label_selector=DataContext.get_current().execution_options.label_selector)
+    started = [task.remote(cloudpickle.dumps((_transform, pipeline))) for _ in range(cpus)]
+    started.append(get_or_create_stats_actor().__ray_ready__.remote())
+    ray.data.range(1).materialize()  # which imports its planner here
+    ray.get(started)
 
 
 class _Batches:

@@ -216,10 +216,12 @@ def main() -> None:
     descriptor, *modules = sys.argv[1:]
     _stand_in_front(int(descriptor))
     try:
+        gc.disable()  # imports leave little to collect, and looking for it takes a fifth of their time
         for entry in ("actors.train.rank", *modules):
             with suppress(Exception):  # the trial that needs it will meet the error, and report it
                 _preload(*entry.split(":", 2))
         gc.freeze()  # or every child's collector would walk, and so copy, all that was imported
+        gc.enable()
         serve(Connection(int(descriptor)))
     finally:
         os._exit(0)
