@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 from actors.prepare import sample
@@ -50,6 +52,16 @@ def jsonl(megabytes):
         with path.open("wb") as file:
             while (room := megabytes * 10**6 - file.tell()) > 0:
                 file.write(block[: block.find(b"\n", room) + 1 or None])
+    return path
+
+
+def source_code(count):
+    """Text that was not made for the benchmark: the installed packages' Python files, in pieces of 3,000 letters."""
+    if not (path := WORK / f"code-{count}.jsonl").exists():
+        files = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+        texts = (file.read_text(errors="replace") for file in files)
+        pieces = (text[start : start + 3000] for text in texts for start in range(0, len(text), 3000))
+        path.write_text("".join(json.dumps({"text": piece}) + "\n" for piece in islice(pieces, count)))
     return path
 
 

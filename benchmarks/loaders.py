@@ -1,14 +1,15 @@
 """The transforms and the loaders, side by side, measured by `feedbench run --step none`.
 
-python -m benchmarks.loaders [transforms quickstarts tokens small large grid]
+python -m benchmarks.loaders [transforms threads quickstarts tokens text images recipe grid]
 """
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import feedbench
 from actors.contracts.record import finished_trials, load_trial
-from benchmarks.common import ROOT, jsonl, main, pictures, row, shell, timed, tokenizer
+from benchmarks.common import ROOT, jsonl, main, pictures, row, shell, source_code, timed, tokenizer
 
 QUICK = ROOT / "benchmarks/quickstarts.py"
 RIVALS = {
@@ -19,15 +20,15 @@ RIVALS = {
     "hf-map": "hf_map",
     "litdata": "lit",
 }
-FAST_AT_TOKENS = ["hf-map", "litdata", "arrow"]  # the others are several times slower than these
 EVERY = [*RIVALS, "arrow"]
 
 
 def _data(name):
     sources = {
         "text": lambda: {"input": jsonl(50)},
+        "code": lambda: {"input": source_code(30_000)},
         "tokens": lambda: {"input": jsonl(200), "modality": "tokens"},
-        "long": lambda: {"input": jsonl(200)},
+        "long": lambda: {"input": jsonl(120)},
         "small": lambda: {"input": pictures(10_000, 64, 64), "modality": "images"},
         "large": lambda: {"input": pictures(3000), "modality": "images"},
     }
@@ -36,8 +37,8 @@ def _data(name):
 
 
 def _best(data, loaders, **settings):
-    """Each loader's rate at its best number of workers."""
-    usual = {"epochs": 2, "repeats": 1, "step": "none", "num_workers": 2}
+    """Each loader's rate at its best number of workers: the median of its repeats."""
+    usual = {"epochs": 2, "repeats": 3, "step": "none", "num_workers": 2}
     best = {}
     for cell in feedbench.run(loader=loaders, data_dir=_data(data), **usual | settings).cells:
         assert cell["verdict"] != "fail" and not cell["error"], cell
@@ -57,7 +58,7 @@ def transforms():
 
     from actors.workloads.images import ImagePipeline
     from actors.workloads.text import TextPipeline
-    from benchmarks.quickstarts import recipe
+    from benchmarks.quickstarts import recipe as on_pillow
 
     def rates(samples, *functions):
         rounds = [[timed(lambda f=f: [f(sample) and 0 for sample in samples]) for f in functions] for _ in range(3)]
@@ -67,51 +68,80 @@ def transforms():
     torch.set_num_threads(1)
     files = sorted(pictures(3000).glob("*/*.jpg"))[::10]
     samples = [{"id": 0, "label": 0, "image": file.read_bytes()} for file in files]
-    row("images, against torchvision's PIL recipe", *rates(samples, ImagePipeline().transform, recipe))
+    row("images, against torchvision's PIL recipe", *rates(samples, ImagePipeline().transform, on_pillow))
     whole = Tokenizer.from_file(file := str(tokenizer() / "tokenizer.json"))
     whole.enable_truncation(128)
-    samples = [json.loads(line) | {"id": 0} for line in jsonl(50).read_text().splitlines()[:500]]
-    row(
-        "text, against truncation=True",
-        *rates(samples, TextPipeline(file, 0, 128).transform, lambda s: whole.encode(s["text"])),
-    )
+    for path in (jsonl(50), source_code(30_000)):
+        samples = [json.loads(line) | {"id": 0} for line in path.read_text().splitlines()[::30]]
+        row(
+            f"{path.name}, against truncation=True",
+            *rates(samples, TextPipeline(file, 0, 128).transform, lambda s: whole.encode(s["text"])),
+        )
+
+
+def threads():
+    """the image transform on batches in memory: two threads against two worker processes"""
+    import torch
+    from torch.utils.data import DataLoader
+
+    from actors.workloads.images import ImagePipeline
+
+    torch.set_num_threads(1)
+    transform = ImagePipeline().arrays
+    for name, folder in (("large", pictures(3000)), ("small", pictures(10_000, 64, 64))):
+        images = [file.read_bytes() for file in sorted(folder.glob("*/*.jpg"))[:2560]]
+        batches = [{"id": range(64), "label": range(64), "image": images[n : n + 64]} for n in range(0, 2560, 64)]
+        workers = DataLoader(
+            batches, None, num_workers=2, collate_fn=lambda b: len(transform(b)), persistent_workers=True
+        )
+        with ThreadPoolExecutor(2) as pool:
+            ways = (workers.__iter__, lambda pool=pool, batches=batches: map(len, pool.map(transform, batches)))
+            rounds = [[timed(lambda way=way: sum(way())) for way in ways] for _ in range(5)]
+        forked, threaded = (len(images) / median(times) for times in zip(*rounds, strict=True))
+        row(name, f"processes {forked:,.0f}/s", f"threads {threaded:,.0f}/s", f"{threaded / forked:.2f}x")
 
 
 def quickstarts():
-    """text and large JPEGs: each built-in against its library's quick-start, then arrow against the fastest other"""
+    """text and large JPEGs: each built-in against its library's quick-start"""
     for data in ("text", "large"):
-        best = _best(data, EVERY + [f"{QUICK}:{name}" for name in RIVALS.values()], epochs=1)
+        best = _best(data, [*RIVALS, *(f"{QUICK}:{name}" for name in RIVALS.values())], epochs=1)
         row(data, *(f"{best[loader] / best[f'{QUICK}:{name}']:.2f}x" for loader, name in RIVALS.items()))
-        _show(data, best)
 
 
 def tokens():
     """packed tokens, each loader at the better of 0 and 2 workers"""
-    _show("warm", _best("tokens", FAST_AT_TOKENS, num_workers=[0, 2], epochs=1))
-    _show("cold", _best("tokens", FAST_AT_TOKENS, num_workers=[0, 2], epochs=1, cache="cold"))
+    for cache in ("warm", "cold"):
+        _show(cache, _best("tokens", EVERY, num_workers=[0, 2], epochs=1, cache=cache))
 
 
-def small():
-    """64 x 64 JPEGs"""
-    _show("small", _best("small", EVERY, epochs=1))
+def text():
+    """generated documents and source code, each loader at the better of 0 and 2 workers"""
+    for data in ("text", "code"):
+        _show(data, _best(data, EVERY, num_workers=[0, 2]))
 
 
-def large():
-    """100 KB JPEGs: the two fastest libraries on torchvision's recipe, against arrow on the shared transform"""
-    theirs = max(_best("large", ["hf-map", "litdata"], transform=f"{QUICK}:recipe").values())
-    ours = _best("large", "arrow")["arrow"]
-    row(f"recipe {theirs:,.0f}/s", f"arrow {ours:,.0f}/s", f"{ours / theirs:.2f}x")
+def images():
+    """JPEGs of 64 x 64 and of 100 KB"""
+    for data in ("small", "large"):
+        _show(data, _best(data, EVERY))
+
+
+def recipe():
+    """100 KB JPEGs: every library on torchvision's recipe, against arrow on the shared transform"""
+    theirs = _best("large", list(RIVALS), transform=f"{QUICK}:recipe", epochs=1)
+    _show("large", theirs | _best("large", "arrow", epochs=1))
 
 
 def grid():
     """three loaders x three batch sizes at about 10 s a trial: the share of the wall time that is on the clock"""
-    seconds = shell("feedbench", "run", "--data-dir", _data("long"), "--batch-size", 32, 64, 128, "--repeats", 1)
-    folder = feedbench.report().folder
-    measured = sum(
-        epoch.finished[-1] for name in finished_trials(folder) for epoch in load_trial(folder, name).ranks[0].epochs
-    )
-    row(f"{measured / 9:.1f} s a trial", f"{measured:.0f} of {seconds:.0f} s", f"{measured / seconds:.0%}")
+    for repeats in (3, 1):
+        command = "run", "--data-dir", _data("long"), "--batch-size", 32, 64, 128, "--repeats", repeats
+        seconds, folder = shell("feedbench", *command), feedbench.report().folder
+        trials = [load_trial(folder, name) for name in finished_trials(folder)]
+        measured = sum(epoch.finished[-1] for trial in trials for epoch in trial.ranks[0].epochs)
+        share = f"{measured:.0f} of {seconds:.0f} s", f"{measured / seconds:.0%}"
+        row(f"{repeats} repeats", f"{measured / len(trials):.1f} s a trial", *share)
 
 
 if __name__ == "__main__":
-    main([transforms, quickstarts, tokens, small, large, grid])
+    main([transforms, threads, quickstarts, tokens, text, images, recipe, grid])

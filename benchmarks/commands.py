@@ -1,0 +1,88 @@
+"""Every command from start to exit, Ray's start and end included.
+
+python -m benchmarks.commands [interfaces sizes]
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from benchmarks.common import ROOT, WORK, main, pictures, row, shell, source_code, timed, tokenizer
+from benchmarks.local_cluster import LocalCluster
+
+COMMANDS = ("prepare", "run", "audit", "tune", "report", "compare")
+
+
+def _calls(source, modality="text"):
+    """Each command's arguments and settings, in an order in which each finds what it needs."""
+    shutil.rmtree(folder := WORK / "commands", ignore_errors=True)
+    data, results = str(folder / "data"), str(folder / "run")
+    grid = {"data_dir": data, "step": "none", "epochs": 1, "repeats": 1}
+    prepare = {"input": str(source), "modality": modality, "tokenizer": str(tokenizer()), "output_dir": data}
+    return {
+        "prepare": ([], prepare),
+        "run": ([], grid | {"output_dir": results}),
+        "audit": ([], {"data_dir": data, "output_dir": str(folder / "audit")}),
+        "tune": ([], grid | {"output_dir": str(folder / "tune"), "loader": ["webdataset", "hf-map"]}),
+        "report": ([results], {"html": str(folder / "page.html")}),
+        "compare": ([results, results], {}),
+    }
+
+
+def _words(command, arguments, settings):
+    words = ["feedbench", command, *arguments]
+    for name, value in settings.items():
+        words += ["--" + name.replace("_", "-"), *(value if isinstance(value, list) else [value])]
+    return words
+
+
+def _from_shell(*call):
+    return shell(*_words(*call))
+
+
+def _from_job_file(command, _, settings):
+    if command in ("run", "audit", "tune"):
+        Path("job.yaml").write_text(json.dumps(settings))
+        return shell("feedbench", command, "job.yaml")
+
+
+def _from_python(command, arguments, settings):
+    return shell(sys.executable, "-c", f"import feedbench; feedbench.{command}(*{arguments}, **{settings})")
+
+
+def _show(name, way, calls):
+    times = [way(command, *calls[command]) for command in COMMANDS]
+    row(name, *("" if seconds is None else f"{seconds:.1f}" for seconds in times))
+
+
+def interfaces():
+    """seconds on 256 documents, by interface. The submitted jobs find their cluster running"""
+    row("", *COMMANDS)
+    _show("Python", _from_python, _calls(source_code(256)))
+    _show("shell", _from_shell, calls := _calls(source_code(256)))
+    _show("job file", _from_job_file, calls)
+    with LocalCluster() as cluster:
+
+        def submit(*words):
+            job = cluster.submit(*words, folder=ROOT / "jobs")
+            log, _ = job.communicate()
+            assert not job.returncode, log
+
+        _show("ray job submit", lambda *call: timed(submit, *_words(*call)), _calls(source_code(256)))
+        row("submitting `true`", f"{timed(submit, 'true'):.1f}")
+
+
+def sizes():
+    """seconds from the shell, on 256 samples and on ten times the built-in sample"""
+    row("", *COMMANDS)
+    for modality in ("text", "tokens"):
+        for count in (256, 80_000):
+            _show(f"{modality}, {count:,}", _from_shell, _calls(source_code(count), modality))
+    for modality in ("images", "image+text"):
+        for count in (256, 20_000):
+            _show(f"{modality}, {count:,}", _from_shell, _calls(pictures(count, 200, 300), modality))
+
+
+if __name__ == "__main__":
+    main([interfaces, sizes])
