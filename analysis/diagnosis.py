@@ -98,8 +98,9 @@ def diagnose(record: TrialRecord, times: list[Timing], cpu_seconds: float | None
 def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None) -> dict[str, float]:
     """Time in making batches is on a core or off it; a user's loader is taken to read off it and to decode on it.
 
-    A built-in loader does nothing but read and call the shared transform, which has been timed alone. Workers' time
-    outside making batches, while the rank waits, goes to handing them over.
+    A built-in loader reads and calls the shared transform, which has been timed alone. What its `collate_fn` takes
+    beyond that is copying the batch into shared memory. Workers' time outside making batches, while the rank waits,
+    also goes to handing them over.
     """
     samples = sum(t.samples for t in times)
     each = over(fmean, (rank.transform_alone_seconds for rank in record.ranks))
@@ -116,5 +117,9 @@ def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None)
     is_built_in = ":" not in record.cell.loader
     shared = 0 if shared > 2 * making and not is_built_in else shared  # then the loader does not call it
     transform = min(shared if is_built_in and each is not None else max(shared, on_core), making)
-    total = making + handing or 1
-    return {"reading": (making - transform) / total, "transform": transform / total, "hand-over": handing / total}
+    collating = min(sum(fetch.collate_seconds for fetch, _ in seen), making) * is_built_in
+    copying = max(collating - transform, 0)
+    if any(fetch.in_rank for fetch, _ in seen):  # with no workers, nothing is handed over
+        transform, copying = transform + copying, 0
+    parts = {"reading": making - transform - copying, "transform": transform, "hand-over": handing + copying}
+    return {name: seconds / (making + handing or 1) for name, seconds in parts.items()}

@@ -146,6 +146,7 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
                 repr(f"{data.folder}/litdata"),
                 f"drop_last={drop_last or 'WORLD_SIZE > 1'}",
             )
+            torch |= {name: own.pop(name, None) for name in ("backend", "shm_coalesce_threshold_bytes")}
             blocks = own.pop("token_loader", False) and cell.dataset == "tokens"
             lines = [
                 *["# Measured with item_loader=TokensLoader(block_size), which needs chunks of bare tokens."] * blocks,

@@ -121,9 +121,9 @@ def text():
 
 
 def images():
-    """JPEGs of 64 x 64 and of 100 KB"""
+    """JPEGs of 64 x 64 and of 100 KB, with LitData at the better of processes and threads"""
     for data in ("small", "large"):
-        _show(data, _best(data, EVERY))
+        _show(data, _best(data, EVERY, options={"litdata": {"backend": ["process", "thread"]}}))
 
 
 def recipe():

@@ -84,6 +84,7 @@ class Fetching(Frozen):
     seconds: float
     cpu_seconds: float
     queued_seconds: float  # ready to run, but waiting for a core
+    collate_seconds: float = 0  # the part of `cpu_seconds` that was in `collate_fn`
 
 
 class RankEpoch(Frozen):

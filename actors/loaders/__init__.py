@@ -35,6 +35,8 @@ class LitDataOptions(TorchOptions):
     max_pre_download: PositiveInt = 2
     max_cache_size: PositiveInt | str = "20GB"
     token_loader: bool = True
+    backend: Literal["process", "thread"] = "process"
+    shm_coalesce_threshold_bytes: NonNegativeInt = 0  # one shared segment for each batch, however small
 
 
 class RayOptions(Frozen):

@@ -1,6 +1,7 @@
 """LitData."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from litdata import StreamingDataLoader, StreamingDataset
@@ -8,10 +9,21 @@ from litdata.streaming import downloader
 
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import transform_and_collate, worker_settings
+from actors.loaders.common import worker_settings
 from actors.loaders.lit_tokens import as_blocks
+from actors.workloads.pipeline import Pipeline
 
-_OWN_OPTIONS = ("item_shuffle_window", "max_pre_download", "max_cache_size")
+_DATASET_OPTIONS = ("item_shuffle_window", "max_pre_download", "max_cache_size")
+_LOADER_OPTIONS = ("backend", "shm_coalesce_threshold_bytes")
+
+
+class _Loader(StreamingDataLoader):
+    """LitData's pool of shared memory would transpose channels-last images, so they cross as they lie."""
+
+    pipeline: Pipeline
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.pipeline.tensors(batch) for batch in super().__iter__())
 
 
 def make(ctx: LoaderContext) -> Any:
@@ -21,7 +33,7 @@ def make(ctx: LoaderContext) -> Any:
     drop_last = ctx.drop_last or ctx.world_size > 1  # or the last rank gets all that is left over, and DDP hangs
     os.environ["LITDATA_POSIX_MAX_WORKERS"] = "0"  # or it would start fewer workers than the record says
     has_blocks = ctx.options["token_loader"] and ctx.data.manifest.modality == "tokens"
-    item_loader, collate = as_blocks(ctx) if has_blocks else (None, transform_and_collate(ctx))
+    item_loader, collate = as_blocks(ctx) if has_blocks else (None, ctx.pipeline.contiguous)
     dataset = StreamingDataset(
         path,
         item_loader=item_loader,
@@ -29,9 +41,11 @@ def make(ctx: LoaderContext) -> Any:
         shuffle=ctx.shuffle,
         drop_last=drop_last,
         seed=ctx.seed,
-        **{name: ctx.options[name] for name in _OWN_OPTIONS},
+        **{name: ctx.options[name] for name in _DATASET_OPTIONS},
     )
     batch_size = min(ctx.batch_size, samples // ctx.world_size)  # or too little data would all be dropped
-    loader = StreamingDataLoader(dataset, batch_size=batch_size, collate_fn=collate, **worker_settings(ctx))
+    settings = worker_settings(ctx) | {name: ctx.options[name] for name in _LOADER_OPTIONS}
+    loader = _Loader(dataset, batch_size=batch_size, collate_fn=collate, **settings)
+    loader.pipeline = ctx.pipeline
     dropped = samples % (ctx.world_size * batch_size) * drop_last
     return declare(loader, shuffles=ctx.shuffle, max_missing=dropped)

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -19,7 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from actors.contracts.record import Fetching
 
 _MOST_WORKERS = 1024
-_BATCHES, _SECONDS, _CPU_SECONDS, _QUEUED_SECONDS, _WATCHED_SECONDS = range(_SUMS := 5)
+_BATCHES, _SECONDS, _CPU_SECONDS, _QUEUED_SECONDS, _COLLATE_SECONDS, _WATCHED_SECONDS = range(_SUMS := 6)
 
 
 def _queued_seconds() -> float:
@@ -50,7 +51,7 @@ class WorkerWatch:
         sums = sums[1:] if self.made else sums[:1]
         if not sums[:, _BATCHES].any():
             return None
-        batches, seconds, cpu_seconds, queued_seconds, watched_seconds = sums.sum(axis=0)
+        batches, seconds, cpu_seconds, queued_seconds, collate_seconds, watched_seconds = sums.sum(axis=0)
         scale = seconds / watched_seconds if watched_seconds else 0
         return Fetching(
             processes=int(np.count_nonzero(sums[:, _BATCHES])),
@@ -59,11 +60,18 @@ class WorkerWatch:
             seconds=seconds,
             cpu_seconds=cpu_seconds * scale,
             queued_seconds=queued_seconds * scale,
+            collate_seconds=collate_seconds * scale,
         )
 
     def _timing(self, fetch: Callable[..., Any]) -> Callable[..., Any]:
         sums, now = self._sums, time.perf_counter
         at, unwatched = 0, 0
+
+        def collating(collate: Callable[[Any], Any], samples: Any) -> Any:
+            began = time.thread_time()
+            batch = collate(samples)
+            sums[at + _COLLATE_SECONDS] += time.thread_time() - began
+            return batch
 
         def timed(fetcher: Any, index: Any) -> Any:
             """Asking how the time was spent costs 15 µs, so of batches under 2 ms only each 32nd is asked about."""
@@ -74,10 +82,14 @@ class WorkerWatch:
                 seconds = now() - began
                 unwatched = (unwatched - 1) * (seconds < 0.002)
             else:
+                at = _SUMS * (1 + info.id % _MOST_WORKERS) if (info := get_worker_info()) else 0
+                fetcher.collate_fn = partial(collating, collate := fetcher.collate_fn)
                 queued, began, cpu_began = _queued_seconds(), now(), time.thread_time()
-                batch = fetch(fetcher, index)
-                cpu_seconds, seconds, info = time.thread_time() - cpu_began, now() - began, get_worker_info()
-                at = _SUMS * (1 + info.id % _MOST_WORKERS) if info else 0
+                try:
+                    batch = fetch(fetcher, index)
+                finally:
+                    fetcher.collate_fn = collate
+                cpu_seconds, seconds = time.thread_time() - cpu_began, now() - began
                 sums[at + _WATCHED_SECONDS] += seconds
                 sums[at + _CPU_SECONDS] += cpu_seconds
                 sums[at + _QUEUED_SECONDS] += _queued_seconds() - queued

@@ -64,6 +64,9 @@ class ImagePipeline(Pipeline):
             _resize_into(_crop(sample["image"]), (SIDE, SIDE), False, out=place)
         return {**{name: np.asarray([row[name] for row in others]) for name in others[0]}, "image": images}
 
+    def contiguous(self, samples: list[Sample]) -> Columns:
+        return super().tensors(self.arrays({name: [sample[name] for sample in samples] for name in samples[0]}))
+
     def tensors(self, arrays: Columns) -> dict[str, Any]:
         batch = super().tensors(arrays)
         return {**batch, "image": batch["image"].permute(0, 3, 1, 2)}

@@ -35,6 +35,10 @@ class Pipeline:
     def arrays(self, columns: Columns) -> Columns:
         return _stacked([self.transform(sample) for sample in rows_of(columns)])
 
+    def contiguous(self, samples: list[Sample]) -> Columns:
+        """Stored samples as a batch that `tensors` will finish, for a hand-over that cannot carry strides."""
+        return self.collate([self.transform(sample) for sample in samples])
+
     def tensors(self, arrays: Columns) -> dict[str, Any]:
         return {name: as_tensor(values) for name, values in arrays.items()}
 
