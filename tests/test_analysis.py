@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import cell_of, cli, record_of, save_run
+from support import cell_of, cli, epoch_of, rank_of, record_of, save_run
 
 import feedbench
 from actors.contracts.manifest import open_prepared
-from actors.contracts.record import DatasetInfo
+from actors.contracts.record import DatasetInfo, Fetching
 from actors.loaders import BUILT_IN
 from analysis.compare import judge
 from analysis.scripts import script
@@ -38,6 +38,18 @@ def test_a_cell_is_its_median_repeat_and_ties_share_a_place():
     assert [(cell["place"], cell["tied_with_fastest"]) for cell in found.values()] == [(1, True), (1, True), (3, False)]
     assert found["a"]["accelerator_util_pct"] == pytest.approx(75)
     assert found["a"]["diagnosis"]["speedup_without_stall"] == pytest.approx(4 / 3)
+
+
+@pytest.mark.parametrize(("collating", "bound"), [(0.9, "hand-over"), (0.1, "reading")])
+def test_a_built_in_loaders_copy_into_shared_memory_is_not_called_reading(collating, bound):
+    whole = {"processes": 1, "in_rank": False, "batches": 100, "seconds": 1, "cpu_seconds": 1, "queued_seconds": 0}
+    fetching = Fetching(**whole, collate_seconds=collating)
+    epoch = epoch_of(np.arange(800).reshape(100, 8), wait=0.009, step=0.001, fetching=fetching)
+    rank = rank_of([epoch]).model_copy(update={"transform_alone_seconds": 0.1 / 800})
+    save_run("results/raw", [record_of(cell_of("hf"), 800, batches=100, ranks=[rank])])
+    diagnosis = cells()["hf"]["diagnosis"]
+    assert diagnosis["bound_by"] == bound
+    assert diagnosis["hand_over_share"] == pytest.approx(collating - 0.1, abs=1e-6)
 
 
 def test_among_ties_the_cheapest_wins():

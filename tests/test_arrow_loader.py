@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.loaders.exact.lending import Lender
+from actors.loaders.exact.lending import Lender, shelf_of
 from actors.loaders.exact.order import Order
 from analysis.audit.shuffle import shuffle_score
 from feedbench import ArrowLoader, UsageError
@@ -88,20 +88,22 @@ def _large(columns):
     return {"id": columns["id"], "large": np.repeat(columns["id"][:, None], 30_000, axis=1)}
 
 
-@pytest.mark.parametrize("keep_every", [1, 5])
-def test_shared_memory_is_never_reused_under_a_batch_that_is_still_held(data_dir, keep_every):
-    loader, kept = ArrowLoader(data_dir / "tokens/arrow", 4, num_workers=2, transform=_large), []
+@pytest.mark.parametrize(("keep_every", "persistent"), [(1, True), (5, True), (5, False)])
+def test_shared_memory_is_never_reused_under_a_batch_that_is_still_held(data_dir, keep_every, persistent):
+    workers, kept = {"num_workers": 2, "persistent_workers": persistent}, []
+    loader = ArrowLoader(data_dir / "tokens/arrow", 4, transform=_large, **workers)
     for batches in (7, None, None):
         for number, batch in enumerate(islice(loader, batches)):
             assert (batch["large"] == batch["id"][:, None]).all()
             if number % keep_every == 0:
                 kept.append((batch["id"], batch["large"].T[-1]))  # only a view of it
     assert all((ids == view).all() for ids, view in kept)
+    assert len({worker for worker, _, _ in loader._shelf}) == 2  # nothing is kept of workers that have ended
 
 
 def test_shared_memory_that_was_let_go_is_used_again():
-    lender = Lender(3)
+    lender, shelf = Lender("loader", "column", 3), shelf_of("loader")
     for number in range(10):
         rebuild, description = lender.send(np.full(9, number)).__reduce__()
         assert rebuild(*description).tolist() == [number] * 9
-    assert len(lender._segments) == 1
+    assert len(shelf) == 1

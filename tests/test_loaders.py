@@ -32,6 +32,13 @@ def test_a_prime_number_of_samples_on_three_ranks_with_resume(data_dir):
     assert {cell["loader"] for cell in cells if cell["verdict"] == "pass"} == {"webdataset", "hf", "arrow"}
 
 
+def test_litdata_on_threads(data_dir):
+    shape = {"ranks": 2, "num_workers": 2, "batch_size": 8, "options": {"backend": "thread"}}
+    cells = feedbench.audit(loader="litdata", dataset="tokens", data_dir=data_dir, check_resume=True, **shape).cells
+    assert_conforms(cells, 211)
+    assert cells[0]["checks_skipped"] == ["idle_workers"]
+
+
 def test_fewer_samples_than_workers(tokenizer):
     feedbench.prepare(input=write_jsonl("a.jsonl", "abcde"), tokenizer=tokenizer)
     results = feedbench.audit(loader=EVERY, ranks=2, num_workers=4, batch_size=4)

@@ -32,6 +32,7 @@ class _Checked:
     def check(self, sample, number):
         if "image" in self.modality:
             assert (sample["image"].shape, sample["image"].dtype) == ((3, 224, 224), torch.uint8)
+            assert sample["image"].permute(1, 2, 0).is_contiguous()
             assert sample["image"][:, 100, 100].tolist() == [number, 255 - number, 7]
         if self.modality == "images":
             assert sample["label"] == number // 100

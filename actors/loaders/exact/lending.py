@@ -1,6 +1,7 @@
 """Large arrays cross from a worker in shared memory that is used again once the loop has let go of it.
 
-Torch makes a new segment for each batch, and faulting in its pages costs more than decoding a small image.
+Torch makes a new segment for each batch. Handing it over and faulting in its pages cost more than decoding a small
+image. Here a segment is handed over once, and after that only named.
 """
 
 import os
@@ -8,32 +9,47 @@ import weakref
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 _FLAG_BYTES = 64  # the first byte says whether the segment is lent out; the rest keeps the content aligned
 
+Place = tuple[int, str, int]  # a worker's process, a column, a slot
+
+
+class Shelf(dict[Place, torch.Tensor]):
+    """In the loop's process: the segments of one loader's workers."""
+
+
+_shelves: weakref.WeakValueDictionary[str, Shelf] = weakref.WeakValueDictionary()
+
+
+def shelf_of(loader: str) -> Shelf:
+    """The loader must hold it for as long as its batches arrive."""
+    return _shelves.setdefault(loader, Shelf())
+
 
 class Lender:
-    """Lives in one worker."""
+    """Lives in one worker, for one column."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._segments: list[tuple[torch.Tensor, np.ndarray]] = []
+    def __init__(self, loader: str, column: str, slots: int) -> None:
+        self._loader, self._column = loader, column
+        self._slots = [np.zeros(1, np.uint8)] * slots
+        self._turn = 0
 
     def send(self, array: np.ndarray) -> Any:
         """What becomes a tensor when it is unpickled."""
-        size = _FLAG_BYTES + array.nbytes
-        free = [index for index, (_, memory) in enumerate(self._segments) if not memory[0]]
-        fitting = next((index for index in free if len(self._segments[index][1]) >= size), None)
-        if fitting is None:
-            if len(self._segments) >= self._most:  # one that the loop still holds lives on there
-                del self._segments[free[0] if free else 0]
+        size, segment = _FLAG_BYTES + array.nbytes, None
+        free = [slot for slot, memory in enumerate(self._slots) if not memory[0]]
+        slot = next((slot for slot in free if len(self._slots[slot]) >= size), None)
+        if slot is None:  # if the loop holds them all, the one that is replaced lives on there
+            self._turn += 1
+            slot = free[0] if free else self._turn % len(self._slots)
             segment = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
-            self._segments.append((segment, segment.numpy()))
-        segment, memory = self._segments[-1 if fitting is None else fitting]
-        memory[0] = 1
-        np.ndarray(array.shape, array.dtype, memory, _FLAG_BYTES)[...] = array
-        return _Lent(segment, array.shape, array.dtype)
+            self._slots[slot] = segment.numpy()
+        self._slots[slot][0] = 1
+        np.ndarray(array.shape, array.dtype, self._slots[slot], _FLAG_BYTES)[...] = array
+        return _Lent(self._loader, (os.getpid(), self._column, slot), segment, array.shape, array.dtype.str)
 
 
 class _Lent:
@@ -44,9 +60,16 @@ class _Lent:
         return _borrow, self._description
 
 
-def _borrow(segment: torch.Tensor, shape: tuple[int, ...], kind: np.dtype) -> torch.Tensor:
+def _borrow(loader: str, place: Place, new: torch.Tensor | None, shape: tuple[int, ...], kind: str) -> torch.Tensor:
     """Every view of the tensor keeps `memory` alive, so it is given back only when the last of them has gone."""
-    memory = segment.numpy()
+    shelf = shelf_of(loader)
+    if new is not None:
+        ended = {worker for worker in {known[0] for known in list(shelf)} if not psutil.pid_exists(worker)}
+        for known in list(shelf):
+            if known[0] in ended:
+                shelf.pop(known, None)
+        shelf[place] = new
+    memory = (segment := shelf[place]).numpy()
     weakref.finalize(memory, _give_back, segment, os.getpid()).atexit = False
     return torch.from_numpy(np.ndarray(shape, kind, memory, _FLAG_BYTES))
 

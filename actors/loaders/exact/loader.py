@@ -1,6 +1,7 @@
 """The public loader."""
 
 import os
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from actors.contracts import storage
 from actors.contracts.context import declare
 from actors.contracts.errors import UsageError
 from actors.loaders.common import unchanged
-from actors.loaders.exact.lending import Lender
+from actors.loaders.exact.lending import Lender, shelf_of
 from actors.loaders.exact.order import Order
 from actors.loaders.exact.store import Store
 from actors.loaders.shares import rank_sizes
@@ -35,6 +36,7 @@ class _Batches(Dataset[Any]):
         self._block_rows = int(np.clip(_BLOCK_BYTES * store.rows // store.bytes, 1, _MOST_BLOCK_ROWS))
         self._epoch: int | None = None
         self._lenders: dict[str, Lender] = {}
+        self.name = uuid.uuid4().hex
 
     def __len__(self) -> int:
         return -(-self._size // self._plan["batch_size"])
@@ -59,7 +61,7 @@ class _Batches(Dataset[Any]):
         if not (isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.nbytes > _PIPE_BYTES):
             return values
         if name not in self._lenders:  # enough for the queue, the batch being made, and two that the loop holds
-            self._lenders[name] = Lender(self._plan["prefetch_factor"] + 3)
+            self._lenders[name] = Lender(self.name, name, self._plan["prefetch_factor"] + 3)
         return self._lenders[name].send(values)
 
     def _read_ahead(self, position: int, end: int) -> None:
@@ -154,7 +156,7 @@ class ArrowLoader:
     def __iter__(self) -> Iterator[Any]:
         if self._begun:
             self.set_epoch(self._epoch + 1)
-        self._begun = True
+        self._begun, self._shelf = True, shelf_of(self._batches.name)
         self._keys.epoch, self._keys.numbers = self._epoch, range(self._done, len(self))
         return self._deliver(
             map(self._batches.__getitem__, self._keys) if self._workers is None else iter(self._workers)
