@@ -94,7 +94,7 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             cpus = cell.ranks * max(cell.num_workers, 1)
             reading = {
                 "shuffle": "files" if shuffle else None,
-                "override_num_blocks": own["override_num_blocks"] or min(data.shards, 4 * cpus),
+                "override_num_blocks": own["override_num_blocks"] or min(data.shards, 2 * cpus),
             }
             batches = {
                 "batch_size": cell.batch_size,
@@ -105,6 +105,7 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             imports[:0] = ["import numpy as np"] * shuffle
             lines = [
                 "context = DataContext.get_current()",
+                "context.target_max_block_size = 16 << 20",
                 f"context.use_datasource_v2 = {own['use_datasource_v2']}",
                 f"context.execution_options.resource_limits = ExecutionResources.for_limits(cpu={cpus})",
                 f"rows = {_call('ray.data.read_parquet', repr(data.folder + '/parquet'), **reading)}",

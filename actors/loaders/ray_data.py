@@ -20,6 +20,7 @@ from actors.contracts.context import LoaderContext, declare
 from actors.workloads.pipeline import Pipeline, columns_of
 
 _BLOCK_BYTES = 16 << 20
+_TASK_BYTES = 64 << 20  # a core idles between two tasks, so they are few, and as many for each core
 
 
 def _transform(table: Any, pipeline: Pipeline, shuffle: bool) -> Iterator[Any]:
@@ -94,7 +95,7 @@ def make(ctx: LoaderContext) -> Any:
 
     # No more blocks than files, and whole blocks to the transform: Ray then fuses it with the read into one task.
     size = sum(size for name, size in ctx.data.manifest.files.items() if name.startswith("parquet/"))
-    blocks = ctx.options["override_num_blocks"] or min(max(size // _BLOCK_BYTES, 4 * cpus), len(shards))
+    blocks = ctx.options["override_num_blocks"] or min(cpus * max(size // (_TASK_BYTES * cpus), 2), len(shards))
 
     def split() -> list[Any]:
         _start_workers(ctx.pipeline, cpus)
