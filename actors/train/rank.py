@@ -33,7 +33,7 @@ from actors.train.loop import Loop, set_epoch
 from actors.train.messages import EPOCH, PHASE, Leg, Measured, Phase, Start
 from actors.train.shard_count import count_shards
 from actors.train.steps import make_step
-from actors.workloads.pipeline import Pipeline, UserPipeline, columns_of, rows_of
+from actors.workloads.pipeline import IdsOnly, Pipeline, UserPipeline, columns_of, rows_of
 
 _PROFILE_SKIPS, _PROFILE_KEEPS = 2, 5
 _ALONE_SECONDS = 3
@@ -49,8 +49,10 @@ def run_rank(start: Start, counters: Any) -> Any:
 def pipeline_for(spec: TrialSpec) -> Pipeline:
     if spec.transform:
         return UserPipeline(spec.transform)
-    if not spec.data or not spec.decode:
+    if not spec.data:
         return Pipeline()
+    if not spec.decode:
+        return IdsOnly()
     return importlib.import_module(workloads.MODULES[spec.data.manifest.modality]).pipeline(spec.data, spec.seq_len)
 
 

@@ -17,8 +17,6 @@ Columns = dict[str, Any]
 
 
 class Pipeline:
-    """This base keeps only the ids, which is all that `audit` needs."""
-
     fields: frozenset[str] = frozenset()  # of a transformed sample, where all are numbers or NumPy arrays
 
     def transform(self, sample: Sample) -> dict[str, Any]:
@@ -45,6 +43,15 @@ class Pipeline:
     def example(self, size: int) -> Any:
         """A made-up batch of the right shape, to warm a model with."""
         raise NotImplementedError
+
+
+class IdsOnly(Pipeline):
+    """All that `audit` needs. The ids stay an array, since a tensor would cross from its worker in shared memory."""
+
+    fields = frozenset({"id"})
+
+    def tensors(self, arrays: Columns) -> dict[str, Any]:
+        return arrays
 
 
 class UserPipeline(Pipeline):
