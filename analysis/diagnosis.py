@@ -99,8 +99,8 @@ def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None)
     """Time in making batches is on a core or off it; a user's loader is taken to read off it and to decode on it.
 
     A built-in loader reads and calls the shared transform, which has been timed alone. What its `collate_fn` takes
-    beyond that is copying the batch into shared memory. Workers' time outside making batches, while the rank waits,
-    also goes to handing them over.
+    beyond that is copying the batch into shared memory. Hand-over also gets the stall that making batches cannot explain:
+    workers also idle during the step, behind a full queue, and that says nothing of the hand-over.
     """
     samples = sum(t.samples for t in times)
     each = over(fmean, (rank.transform_alone_seconds for rank in record.ranks))
@@ -111,7 +111,7 @@ def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None)
     if seen := [(fetch, t) for fetch, t in fetches if fetch]:
         on_core = sum(fetch.cpu_seconds for fetch, _ in seen)
         making = max(sum(fetch.seconds - fetch.queued_seconds for fetch, _ in seen), on_core)
-        handing = sum(max(f.processes * t.seconds - f.seconds, 0) for f, t in seen if not f.in_rank)
+        handing = sum(max(f.processes * t.stall_seconds - f.seconds, 0) for f, t in seen if not f.in_rank)
     elif cpu_seconds and cpu_seconds > waited:  # other processes work for it, as Ray Data's do
         making = on_core = cpu_seconds
     is_built_in = ":" not in record.cell.loader

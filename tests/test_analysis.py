@@ -52,6 +52,14 @@ def test_a_built_in_loaders_copy_into_shared_memory_is_not_called_reading(collat
     assert diagnosis["hand_over_share"] == pytest.approx(collating - 0.1, abs=1e-6)
 
 
+def test_workers_that_idle_behind_a_full_queue_are_not_blamed_on_the_hand_over():
+    fetching = Fetching(processes=2, in_rank=False, batches=100, seconds=1.2, cpu_seconds=0.1, queued_seconds=0)
+    waits = np.where(np.arange(100) == 50, 1, 1e-6)  # one slow read among quick ones
+    epoch = epoch_of(np.arange(800).reshape(100, 8), wait=waits, step=0.03, fetching=fetching)
+    save_run("results/raw", [record_of(cell_of("mine.py:make"), 200, batches=100, ranks=[rank_of([epoch])])])
+    assert cells()["mine.py:make"]["diagnosis"]["bound_by"] == "reading"
+
+
 def test_among_ties_the_cheapest_wins():
     results = [
         simulate.result(cell_of(name), rates, cpu)
