@@ -14,7 +14,7 @@ setup: .venv/installed
 # In a folder of its own, so that it neither reads nor replaces your data.
 demo: setup
 	mkdir -p demo
-	cd demo && "$(BIN)/feedbench" run --dataset text images --epochs 1 --repeats 2
+	cd demo && "$(BIN)/feedbench" run --dataset text images --epochs 2
 
 test: setup
 	"$(BIN)/pytest"

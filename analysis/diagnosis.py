@@ -99,8 +99,8 @@ def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None)
     """Time in making batches is on a core or off it; a user's loader is taken to read off it and to decode on it.
 
     A built-in loader reads and calls the shared transform, which has been timed alone. What its `collate_fn` takes
-    beyond that is copying the batch into shared memory. Hand-over also gets the stall that making batches cannot explain:
-    workers also idle during the step, behind a full queue, and that says nothing of the hand-over.
+    beyond that is copying the batch into shared memory. Hand-over also gets the stall that making batches cannot
+    explain. Workers idle during the step too, behind a full queue, but that says nothing of the hand-over.
     """
     samples = sum(t.samples for t in times)
     each = over(fmean, (rank.transform_alone_seconds for rank in record.ranks))
