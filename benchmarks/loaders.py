@@ -51,6 +51,12 @@ def _show(name, best):
     row(name, *(f"{best[loader]:,.0f}" if loader in best else "" for loader in EVERY), f"{best['arrow'] / other:.2f}x")
 
 
+def _in_turns(samples, rounds, *actions):
+    """Each action's samples a second, from its median round."""
+    seconds = [[timed(action) for action in actions] for _ in range(rounds)]
+    return [samples / median(times) for times in zip(*seconds, strict=True)]
+
+
 def transforms():
     """one core, samples in memory"""
     import torch
@@ -61,8 +67,8 @@ def transforms():
     from benchmarks.quickstarts import recipe as on_pillow
 
     def rates(samples, *functions):
-        rounds = [[timed(lambda f=f: [f(sample) and 0 for sample in samples]) for f in functions] for _ in range(3)]
-        ours, theirs = (len(samples) / median(times) for times in zip(*rounds, strict=True))
+        passes = [lambda f=f: [f(sample) and 0 for sample in samples] for f in functions]
+        ours, theirs = _in_turns(len(samples), 3, *passes)
         return f"{ours:,.0f}/s", f"{theirs:,.0f}/s", f"{ours / theirs:.2f}x"
 
     torch.set_num_threads(1)
@@ -95,9 +101,12 @@ def threads():
             batches, None, num_workers=2, collate_fn=lambda b: len(transform(b)), persistent_workers=True
         )
         with ThreadPoolExecutor(2) as pool:
-            ways = (workers.__iter__, lambda pool=pool, batches=batches: map(len, pool.map(transform, batches)))
-            rounds = [[timed(lambda way=way: sum(way())) for way in ways] for _ in range(5)]
-        forked, threaded = (len(images) / median(times) for times in zip(*rounds, strict=True))
+            forked, threaded = _in_turns(
+                len(images),
+                5,
+                lambda workers=workers: sum(workers),
+                lambda pool=pool, batches=batches: sum(map(len, pool.map(transform, batches))),
+            )
         row(name, f"processes {forked:,.0f}/s", f"threads {threaded:,.0f}/s", f"{threaded / forked:.2f}x")
 
 

@@ -11,8 +11,6 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
-from actors.loaders.common import transform_and_collate
-
 RECIPE = v2.Compose(
     [v2.RandomResizedCrop(224), v2.ToTensor(), v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
 )
@@ -45,7 +43,7 @@ def webdataset(ctx):
 
 def mosaic(ctx):
     dataset = streaming.StreamingDataset(local=ctx.path("mds"), shuffle=True, batch_size=ctx.batch_size)
-    return _torch(ctx, dataset, collate_fn=transform_and_collate(ctx))
+    return _torch(ctx, dataset, collate_fn=ctx.pipeline.transform_and_collate)
 
 
 def ray_data(ctx):
@@ -57,18 +55,18 @@ def ray_data(ctx):
 
 def hf(ctx):
     dataset = datasets.Dataset.from_parquet(ctx.shards("parquet"), streaming=True, cache_dir=ctx.scratch)
-    return _torch(ctx, dataset.shuffle(seed=0, buffer_size=1000), collate_fn=transform_and_collate(ctx))
+    return _torch(ctx, dataset.shuffle(seed=0, buffer_size=1000), collate_fn=ctx.pipeline.transform_and_collate)
 
 
 def hf_map(ctx):
     dataset = datasets.Dataset.from_parquet(ctx.shards("parquet"), cache_dir=ctx.scratch)
-    return _torch(ctx, dataset, shuffle=True, collate_fn=transform_and_collate(ctx))
+    return _torch(ctx, dataset, shuffle=True, collate_fn=ctx.pipeline.transform_and_collate)
 
 
 def lit(ctx):
     dataset = litdata.StreamingDataset(ctx.path("litdata"), shuffle=True)
     settings = {"batch_size": ctx.batch_size, "num_workers": ctx.num_workers}
-    return litdata.StreamingDataLoader(dataset, collate_fn=transform_and_collate(ctx), **settings)
+    return litdata.StreamingDataLoader(dataset, collate_fn=ctx.pipeline.transform_and_collate, **settings)
 
 
 def recipe(sample):

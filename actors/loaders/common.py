@@ -16,11 +16,6 @@ def worker_settings(ctx: LoaderContext) -> dict[str, Any]:
     return settings | {name: ctx.options[name] for name in ("prefetch_factor", "persistent_workers") if ctx.num_workers}
 
 
-def transform_and_collate(ctx: LoaderContext) -> Callable[[list[Any]], Any]:
-    """Reading a whole batch and then transforming it is faster than taking turns, most of all beside reader threads."""
-    return lambda samples: ctx.collate([ctx.transform(sample) for sample in samples])
-
-
 def unchanged(value: Any) -> Any:
     """Picklable, unlike a lambda: the collate function for whole batches, or the transform for a user's own data."""
     return value

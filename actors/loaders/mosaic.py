@@ -7,7 +7,7 @@ from streaming.base.dataset import _ShardState
 
 from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import transform_and_collate, worker_settings
+from actors.loaders.common import worker_settings
 
 _OWN_OPTIONS = ("shuffle_algo", "shuffle_block_size", "num_canonical_nodes", "predownload")
 
@@ -33,7 +33,7 @@ def make(ctx: LoaderContext) -> Any:
         dataset,
         batch_size=ctx.batch_size,
         drop_last=ctx.drop_last,
-        collate_fn=transform_and_collate(ctx),
+        collate_fn=ctx.pipeline.transform_and_collate,
         **worker_settings(ctx),
     )
     padding = -ctx.data.manifest.samples % ctx.world_size

@@ -62,7 +62,8 @@ def _start_workers(pipeline: Pipeline, cpus: int) -> None:
         gc.enable()
 
     task = ray.remote(load).options(label_selector=DataContext.get_current().execution_options.label_selector)
-    started = [task.remote(cloudpickle.dumps((_transform, pipeline))) for _ in range(cpus)]
+    code = cloudpickle.dumps((_transform, pipeline))
+    started = [task.remote(code) for _ in range(cpus)]
     started.append(get_or_create_stats_actor().__ray_ready__.remote())
     ray.data.range(1).materialize()  # which imports its planner here
     ray.get(started)

@@ -14,7 +14,7 @@ from actors.contracts import storage
 from actors.contracts.context import LoaderContext, declare
 from actors.contracts.manifest import Manifest
 from actors.contracts.names import TAR_MEMBERS
-from actors.loaders.common import ByShard, transform_and_collate, worker_settings
+from actors.loaders.common import ByShard, worker_settings
 from actors.loaders.shares import Stretch
 
 
@@ -49,5 +49,5 @@ def make(ctx: LoaderContext) -> Any:
         return iter(wds.DataPipeline(*stages))
 
     dataset = ByShard(ctx, read)
-    loader = DataLoader(dataset, batch_size=None, collate_fn=transform_and_collate(ctx), **worker_settings(ctx))
+    loader = DataLoader(dataset, batch_size=None, collate_fn=ctx.pipeline.transform_and_collate, **worker_settings(ctx))
     return declare(loader, shuffles=ctx.shuffle, max_missing=dataset.left_out)

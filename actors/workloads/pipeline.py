@@ -30,12 +30,16 @@ class Pipeline:
             return self.tensors({name: np.array([sample[name] for sample in samples]) for name in samples[0]})
         return default_collate(samples)
 
+    def transform_and_collate(self, samples: list[Sample]) -> Any:
+        """Reading a whole batch and then transforming it is faster than taking turns, above all beside threads."""
+        return self.collate([self.transform(sample) for sample in samples])
+
     def arrays(self, columns: Columns) -> Columns:
         return _stacked([self.transform(sample) for sample in rows_of(columns)])
 
     def contiguous(self, samples: list[Sample]) -> Columns:
         """Stored samples as a batch that `tensors` will finish, for a hand-over that cannot carry strides."""
-        return self.collate([self.transform(sample) for sample in samples])
+        return self.transform_and_collate(samples)
 
     def tensors(self, arrays: Columns) -> dict[str, Any]:
         return {name: as_tensor(values) for name, values in arrays.items()}

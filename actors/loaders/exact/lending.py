@@ -20,6 +20,11 @@ Place = tuple[int, str, int]  # a worker's process, a column, a slot
 class Shelf(dict[Place, torch.Tensor]):
     """In the loop's process: the segments of one loader's workers."""
 
+    def forget_ended_workers(self) -> None:
+        for place in list(self):
+            if not psutil.pid_exists(place[0]):
+                self.pop(place, None)
+
 
 _shelves: weakref.WeakValueDictionary[str, Shelf] = weakref.WeakValueDictionary()
 
@@ -64,10 +69,7 @@ def _borrow(loader: str, place: Place, new: torch.Tensor | None, shape: tuple[in
     """Every view of the tensor keeps `memory` alive, so it is given back only when the last of them has gone."""
     shelf = shelf_of(loader)
     if new is not None:
-        ended = {worker for worker in {known[0] for known in list(shelf)} if not psutil.pid_exists(worker)}
-        for known in list(shelf):
-            if known[0] in ended:
-                shelf.pop(known, None)
+        shelf.forget_ended_workers()
         shelf[place] = new
     memory = (segment := shelf[place]).numpy()
     weakref.finalize(memory, _give_back, segment, os.getpid()).atexit = False
