@@ -35,6 +35,7 @@ def _prepare(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", metavar="NAME|DIR", help="saved beside the data (gpt2)")
     add("--seq-len", type=int, metavar="N", help="tokens in a sample of the tokens modality (1024)")
     add("--on-bad-sample", choices=("fail", "skip"), help="stop at a bad sample, or list it and go on (fail)")
+    _flag(parser, "--force", "write the data again, even if it is up to date")
 
 
 def _grid(parser: argparse.ArgumentParser, command: str) -> None:

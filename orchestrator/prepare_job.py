@@ -29,6 +29,7 @@ class PrepareJob(Settings):
     tokenizer: Location | None = None
     seq_len: Annotated[Positive, Field(ge=2, le=1 << 22)] = DEFAULT_PACKED_TOKENS
     on_bad_sample: Literal["fail", "skip"] = "fail"
+    force: bool = Field(False, exclude=True)  # it shapes no sample, so no manifest holds it
 
     @model_validator(mode="after")
     def _one_way_to_shard(self) -> Self:
