@@ -4,12 +4,16 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
+
+from actors.contracts import s3
+from actors.contracts.store_errors import StoreError as StoreError
+from actors.contracts.store_errors import explain as explain
 
 
 def is_remote(location: str) -> bool:
@@ -29,8 +33,17 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 def filesystem(location: str) -> Any:
     """Listings are never cached: other nodes write to the same folders."""
+    if s3.is_s3(location):
+        from actors.contracts import s3_files  # botocore is slow to import
+
+        return s3_files.filesystem(location)
     protocol = location.partition("://")[0] if is_remote(location) else "file"
-    return fsspec.filesystem(protocol, use_listings_cache=False)
+    try:
+        return fsspec.filesystem(protocol, use_listings_cache=False)
+    except (ValueError, ImportError) as error:
+        raise StoreError(
+            f"cannot use {location}: {explain(error).rstrip('.')}. Give a path or an s3:// URI."
+        ) from error
 
 
 def exists(location: str) -> bool:
@@ -82,10 +95,21 @@ def children(folder: str) -> list[str]:
 
 def remove(folder: str) -> None:
     if is_remote(folder):
-        if names := sizes(folder):
-            filesystem(folder).rm([f"{folder}/{name}" for name in names])
+        remove_files(folder, sizes(folder))
     elif os.path.lexists(folder):
         shutil.rmtree(folder)
+
+
+def remove_files(folder: str, names: Iterable[str]) -> None:
+    """Delete these files below a folder, and no others. Some may be gone already."""
+    locations = [f"{folder}/{name}" for name in names]
+    fs = filesystem(folder)
+    if s3.is_s3(folder):
+        fs.remove_exactly(locations)
+        return
+    for location in locations:
+        with suppress(FileNotFoundError):
+            fs.rm_file(location)
 
 
 @contextmanager
@@ -110,5 +134,5 @@ def first_unreachable(locations: list[str]) -> str | None:
         except FileNotFoundError:
             return location
         except Exception as error:  # each store's client has errors of its own
-            return f"{location} ({error})"
+            return f"{location} ({explain(error)})"
     return None
