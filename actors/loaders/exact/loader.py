@@ -2,7 +2,9 @@
 
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,17 @@ from actors.contracts import storage
 from actors.contracts.context import declare
 from actors.contracts.errors import UsageError
 from actors.loaders.common import unchanged
+from actors.loaders.exact.files import find_shards
 from actors.loaders.exact.lending import Lender, shelf_of
 from actors.loaders.exact.order import Order
+from actors.loaders.exact.progress import Pass, Progress
 from actors.loaders.exact.store import Store
 from actors.loaders.shares import rank_sizes
 from actors.workloads.pipeline import Columns, as_tensor
 
 _BLOCK_BYTES = 256 << 10
 _MOST_BLOCK_ROWS = 1024
+_PREFETCH_FACTOR = 2  # torch's default
 _PIPE_BYTES = 512 << 10  # a smaller array crosses faster through the workers' pipe than through shared memory
 
 
@@ -84,12 +89,53 @@ class _Keys:
         return ((epoch, number) for number in self.numbers)
 
 
+class _Workers:
+    """They make an epoch's batches in turn, ahead of the loop. Asked for any other batch, they start again there."""
+
+    def __init__(self, batches: _Batches, **settings: Any) -> None:
+        self._keys, self._count = _Keys(), len(batches)
+        self._loader = DataLoader(batches, batch_size=None, sampler=self._keys, collate_fn=unchanged, **settings)
+        self._coming: tuple[int, int] | None = None
+
+    def go_to(self, key: tuple[int, int]) -> None:
+        if key != self._coming:
+            self._coming = None
+            self._keys.epoch, self._keys.numbers = key[0], range(key[1], self._count)
+            self._made, self._coming = iter(self._loader), key
+
+    def __getitem__(self, key: tuple[int, int]) -> Any:
+        self.go_to(key)
+        self._coming = None  # after an error, nobody knows which batch is next
+        batch = next(self._made)
+        self._coming = key[0], key[1] + 1
+        return batch
+
+
+def _can_pin() -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator and accelerator.type != "mps":
+        return True
+    warnings.warn("pin_memory=True has no effect: there is no accelerator that takes pinned memory.", stacklevel=3)
+    return False
+
+
+def _pinned(value: Any) -> Any:
+    if hasattr(value, "pin_memory"):
+        return value.pin_memory()
+    if type(value) is dict:
+        return {name: _pinned(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_pinned, value))
+    return value
+
+
 class ArrowLoader:
     """Batches from the `arrow` folder of a prepared data set: each sample once an epoch, in equal counts by rank.
 
     A batch maps each column's name to a tensor, or to a list for text and bytes. `transform`, if given, runs in the
     workers and maps a batch's columns, as NumPy arrays and lists, to the batch. Each pass is the next epoch, unless
-    `set_epoch` or `load_state_dict` has said otherwise. `rank` and `world_size` default to torch.distributed's.
+    `set_epoch` or `load_state_dict` has said otherwise; a peek, `next(iter(loader))`, uses up none. `rank`
+    and `world_size` default to torch.distributed's.
     """
 
     def __init__(
@@ -105,14 +151,14 @@ class ArrowLoader:
         rank: int | None = None,
         world_size: int | None = None,
         pin_memory: bool = False,
-        prefetch_factor: int = 2,
+        prefetch_factor: int | None = None,
         persistent_workers: bool = True,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
     ) -> None:
         if storage.is_remote(os.fspath(path)):
             raise UsageError(f"{path} is remote, and ArrowLoader maps local files. Copy it to a disk, or mount it.")
-        files = sorted(Path(path).glob("*.arrow"))
-        if not files:
-            raise UsageError(f"{path} holds no .arrow files. Write them with feedbench prepare --formats arrow.")
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if world_size is None:
             world_size = torch.distributed.get_world_size() if distributed else 1
@@ -120,24 +166,27 @@ class ArrowLoader:
             rank = torch.distributed.get_rank() if distributed else 0
         if batch_size < 1 or seed < 0 or not 0 <= rank < world_size:
             raise UsageError(f"{batch_size=}, {seed=}, {rank=} and {world_size=} do not describe a loader.")
-        store = Store(files)
+        store = Store(find_shards(Path(os.path.abspath(path))))
         self._plan = {"samples": store.rows, "batch_size": batch_size, "world_size": world_size}
         self._plan |= {"seed": seed, "shuffle": shuffle, "drop_last": drop_last}
+        if prefetch_factor is None:
+            prefetch_factor = _PREFETCH_FACTOR
         self._batches = _Batches(store, self._plan | {"rank": rank, "prefetch_factor": prefetch_factor}, transform)
-        self._keys, self._pin = _Keys(), pin_memory
-        self._workers = None
-        if num_workers:
-            self._workers = DataLoader(
-                self._batches,
-                batch_size=None,
-                sampler=self._keys,
-                collate_fn=unchanged,
-                num_workers=num_workers,
-                pin_memory=pin_memory,
-                prefetch_factor=prefetch_factor,
-                persistent_workers=persistent_workers,
-            )
-        self._epoch, self._done, self._begun = 0, 0, False
+        self._pin = pin_memory and _can_pin()
+        self._new_workers = partial(
+            _Workers,
+            self._batches,
+            num_workers=num_workers,
+            pin_memory=self._pin,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+        )
+        self._workers = self._new_workers() if num_workers else None  # torch checks the settings here
+        self._persistent = persistent_workers
+        self._progress = Progress(shuffle, world_size)
         declare(self, shuffles=shuffle, max_missing=self.left_out)
 
     @property
@@ -150,34 +199,46 @@ class ArrowLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A place that was restored within that epoch is kept."""
-        if self._begun or epoch != self._epoch:
-            self._epoch, self._done, self._begun = epoch, 0, False
+        self._progress.choose(int(epoch))
 
     def __iter__(self) -> Iterator[Any]:
-        if self._begun:
-            self.set_epoch(self._epoch + 1)
-        self._begun, self._shelf = True, shelf_of(self._batches.name)
-        self._keys.epoch, self._keys.numbers = self._epoch, range(self._done, len(self))
-        return self._deliver(
-            map(self._batches.__getitem__, self._keys) if self._workers is None else iter(self._workers)
-        )
+        one, self._shelf = self._progress.begin(), shelf_of(self._batches.name)
+        if self._workers is None:
+            return self._deliver(one, self._batches)
+        workers = self._workers if self._persistent else self._new_workers()
+        workers.go_to((one.epoch, one.done))
+        return self._deliver(one, workers)
 
-    def _deliver(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            if isinstance(batch, Mapping):
-                batch = {name: as_tensor(values) for name, values in batch.items()}
+    def _deliver(self, one: Pass, batches: _Batches | _Workers) -> Iterator[Any]:
+        progress, count = self._progress, len(self)
+        try:
+            progress.check(one)
+            progress.start(one)
+            while one.done < count:
+                batch = batches[one.epoch, one.done]
+                if isinstance(batch, Mapping):
+                    batch = {name: as_tensor(values) for name, values in batch.items()}
                 if self._pin:
-                    batch = {name: v.pin_memory() if torch.is_tensor(v) else v for name, v in batch.items()}
-            self._done += 1
-            yield batch
-        self._epoch, self._done, self._begun = self._epoch + 1, 0, False
+                    batch = _pinned(batch)
+                progress.count_batch(one)
+                yield batch
+                progress.check(one)
+            progress.finish(one)
+        finally:
+            one.is_open = False
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed over. It is the same on every rank."""
-        return {"epoch": self._epoch, "batches_done": self._done, **self._plan}
+        """The place after the last batch that the loop was handed. It is the same on every rank."""
+        epoch, done = self._progress.place()
+        return {"epoch": epoch, "batches_done": done, **self._plan}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if missing := [name for name in ("epoch", "batches_done", *self._plan) if name not in state]:
+            raise UsageError(f"the state has no {missing[0]!r}. Pass what ArrowLoader.state_dict() returned.")
         for name, value in self._plan.items():
             if state[name] != value:
                 raise UsageError(f"the state was saved with {name}={state[name]}, and this loader has {name}={value}.")
-        self._epoch, self._done, self._begun = state["epoch"], state["batches_done"], False
+        epoch, done = int(state["epoch"]), int(state["batches_done"])
+        if epoch < 0 or not 0 <= done <= len(self):
+            raise UsageError(f"the state is at batch {done} of epoch {epoch}, and an epoch has {len(self)} batches.")
+        self._progress.restore(epoch, done)

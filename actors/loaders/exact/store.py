@@ -9,6 +9,9 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import as_strided
 
 from actors.contracts.errors import UsageError
+from actors.loaders.exact.files import REMEDY, advise, are_prepared, map_files
+
+_MOST_PADDING_BYTES = 63  # that Arrow writes after a column's last value
 
 
 class _Memory:
@@ -36,25 +39,25 @@ class _Column:
     def __init__(self, field: pa.Field, chunks: list[pa.Array], memory: _Memory) -> None:
         kind = field.type
         self._memory, self._is_text = memory, pa.types.is_string(kind)
-        self._varies = self._is_text or pa.types.is_binary(kind)
+        self.varies = self._is_text or pa.types.is_binary(kind)
         self._shape = (-1, kind.list_size) if pa.types.is_fixed_size_list(kind) else (-1,)
         number = kind.value_type if pa.types.is_fixed_size_list(kind) else kind
-        if not (self._varies or pa.types.is_integer(number) or pa.types.is_floating(number)):
+        if not (self.varies or pa.types.is_integer(number) or pa.types.is_floating(number)):
             raise UsageError(f"the column {field.name!r} is of type {kind}, which ArrowLoader does not read.")
-        self._type = np.dtype(np.int32 if self._varies else number.to_pandas_dtype())
+        self._type = np.dtype(np.int32 if self.varies else number.to_pandas_dtype())
         self._stride = self._type.itemsize * abs(self._shape[-1])
-        self._items = memory.items(8 if self._varies else self._stride)
+        self._items = memory.items(8 if self.varies else self._stride)
 
         def addresses(index: int) -> np.ndarray:
             buffers = [chunk.buffers()[index] for chunk in chunks]
             return np.array([buffer.address - memory.base if buffer else 0 for buffer in buffers])
 
         self._values = addresses(-1)
-        self._starts = addresses(1) if self._varies else self._values
+        self._starts = addresses(1) if self.varies else self._values
 
     def gather(self, batches: np.ndarray, rows: np.ndarray) -> Any:
         found = self._items[self._starts[batches] + rows * self._stride].view(self._type)
-        if not self._varies:
+        if not self.varies:
             return found.reshape(self._shape)
         content = self._memory.bytes
         spans = (found.reshape(-1, 2) + self._values[batches, None]).tolist()
@@ -62,37 +65,71 @@ class _Column:
 
 
 class Store:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], expected: tuple[int, int] | None = None) -> None:
         self._files = files
-        self._maps = [_map(file) for file in files]
-        buffers = [pa.py_buffer(mapped) for mapped in self._maps]
+        self._buffers = buffers = map_files(files)
         self._batches: list[pa.RecordBatch] = []
-        places = []  # of each record batch: its file, and its bytes in that
+        self._places = []  # of each record batch: its file, and its bytes in that
+        self._numbered = are_prepared(files)  # then each row's id is its number
+        firsts = [0]
         for index, (file, buffer) in enumerate(zip(files, buffers, strict=True)):
-            self._maps[index].madvise(mmap.MADV_RANDOM)  # or each header would pull in its neighbours
+            advise(buffer, mmap.MADV_RANDOM)  # or each header would pull in its neighbours
             for batch in _record_batches(file, buffer, self._batches[0].schema if self._batches else None):
+                self._numbered &= "id" in batch.schema.names and batch["id"].type == pa.int64()
+                if self._numbered and (found := batch["id"][0].as_py()) != firsts[-1]:
+                    raise UsageError(
+                        f"{file} has the id {found} where {firsts[-1]} is due: "
+                        f"a shard is missing, doubled or damaged. {REMEDY}"
+                    )
                 self._batches.append(batch)
+                firsts.append(firsts[-1] + len(batch))
                 heaviest = max((b for column in batch.columns for b in column.buffers() if b), key=len)
-                places.append((index, heaviest.address - buffer.address, heaviest.size))
-            self._maps[index].madvise(mmap.MADV_NORMAL)
+                self._places.append((index, heaviest.address - buffer.address, heaviest.size))
+            advise(buffer, mmap.MADV_NORMAL)
         if not self._batches:
             raise UsageError(f"{files[0].parent} holds no rows.")
-        self._places = places
-        self._firsts = np.append(0, np.cumsum([len(batch) for batch in self._batches]))
-        self.rows, self.bytes = int(self._firsts[-1]), sum(buffer.size for buffer in buffers)
+        self._firsts = np.array(firsts)
+        self.rows, self.bytes = firsts[-1], sum(buffer.size for buffer in buffers)
+        if expected and expected != (self.rows, self.bytes):
+            raise UsageError(f"{files[0].parent} has changed since the loader was made. Make a new loader.")
         memory = _Memory(buffers)
         self._columns = {
             field.name: _Column(field, [batch.column(index) for batch in self._batches], memory)
             for index, field in enumerate(self._batches[0].schema)
         }
+        self._varying = [name for name, column in self._columns.items() if column.varies]
+        self._unchecked = np.ones(len(self._batches), bool)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._files,)  # for workers that are spawned, not forked
+        return Store, (self._files, (self.rows, self.bytes))  # for workers that are spawned, not forked
 
     def gather(self, rows: np.ndarray) -> dict[str, Any]:
         batches = self._firsts.searchsorted(rows, "right") - 1
         within = rows - self._firsts[batches]
-        return {name: column.gather(batches, within) for name, column in self._columns.items()}
+        if self._varying and (unchecked := self._unchecked[batches]).any():
+            for batch in set(batches[unchecked].tolist()):
+                self._check_offsets(batch)
+        try:
+            columns = {name: column.gather(batches, within) for name, column in self._columns.items()}
+        except UnicodeDecodeError as error:
+            raise UsageError(f"a shard in {self._files[0].parent} holds text that is not UTF-8. {REMEDY}") from error
+        if self._numbered and columns["id"].tobytes() != rows.tobytes():
+            raise self._damaged(batches[(columns["id"] != rows).argmax()], "ids")
+        return columns
+
+    def _check_offsets(self, batch: int) -> None:
+        """All of a record batch's, when it is first used: one pair alone looks sound in a stretch of zeros."""
+        for name in self._varying:
+            column = self._batches[batch][name]
+            _, ends, values = column.buffers()
+            offsets = np.frombuffer(ends, np.int32, len(column) + 1)
+            unused = (values.size if values else 0) - int(offsets[-1])
+            if offsets[0] or not 0 <= unused <= _MOST_PADDING_BYTES or (offsets[1:] < offsets[:-1]).any():
+                raise self._damaged(batch, f"offsets in the column {name!r}")
+        self._unchecked[batch] = False
+
+    def _damaged(self, batch: int, what: str) -> UsageError:
+        return UsageError(f"{self._files[self._places[batch][0]]} has damaged {what}. {REMEDY}")
 
     def read_ahead(self, start: int, stop: int) -> None:
         """Ask the system to fetch these rows. Where rows vary in size their place is estimated, which is enough."""
@@ -102,12 +139,7 @@ class Store:
             begin = offset + size * max(start - first, 0) // rows
             end = offset + size * min(stop - first, rows) // rows
             begin -= begin % mmap.PAGESIZE
-            self._maps[file].madvise(mmap.MADV_WILLNEED, begin, end - begin)
-
-
-def _map(file: Path) -> mmap.mmap:
-    with file.open("rb") as opened:
-        return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+            advise(self._buffers[file], mmap.MADV_WILLNEED, begin, end)
 
 
 def _record_batches(file: Path, buffer: pa.Buffer, schema: pa.Schema | None) -> list[pa.RecordBatch]:
