@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith(("ch", "s")) else "s")
+    plural = noun + ("es" if noun.endswith(("tch", "s")) else "s")
     return f"{number:,} {noun if number == 1 else plural}"
 
 

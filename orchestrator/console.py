@@ -1,12 +1,27 @@
 """Where the driver talks to its user: progress and notes on stderr, so that stdout holds only the answer."""
 
+import os
+
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from actors.contracts.secrets import redact
 from analysis.text import printable
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class PlainConsole(Console):
+    """Prints text as it is. A reader that leaves early, as `head` does, changes neither the work nor the status."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, soft_wrap=stderr, markup=False, highlight=False, emoji=False)
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
+console = PlainConsole(stderr=True)
 
 
 def say(message: str, style: str | None = None) -> None:

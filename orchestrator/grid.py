@@ -11,12 +11,13 @@ from typing import Any
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.contracts.manifest import Prepared
+from actors.contracts.secrets import without_secrets
 from actors.contracts.trial import Cell
 from actors.loaders import BUILT_IN
 from analysis.text import count
 from orchestrator import options
 from orchestrator.capacity import Capacity
-from orchestrator.job import Command, Job, without_secrets
+from orchestrator.job import Command, Job
 
 DEFAULT_WORKERS = 4
 

@@ -9,21 +9,24 @@ from pydantic import BeforeValidator, Field, JsonValue, PlainSerializer, PlainVa
 
 from actors.contracts.errors import UsageError
 from actors.contracts.names import Modality
-from actors.contracts.secrets import HIDDEN, SECRET_NAME, redact
 from actors.contracts.trial import Step
+from orchestrator.job_file import read_job_file, refuse_hidden_values
 from orchestrator.prepare_job import DEFAULT_DATA_DIR
-from orchestrator.settings import Count, Location, OneOrMore, Positive, Settings
+from orchestrator.settings import DEFAULT_NODE_TIMEOUT, Count, Location, OneOrMore, Positive, Seconds, Settings
 
 Command = Literal["run", "audit", "tune"]
 DEFAULT_OUTPUT_DIR = "results/raw"
 _SMOKE_TEST = {"max_batches": 20, "epochs": 1, "repeats": 1}
 _ALL_BATCH_SIZES = [32, 64, 128]
+_LONGEST_STEP_MS = 3_600_000
 
 
 def _step(value: Any) -> Step:
     match = re.fullmatch(r"(train|forward|none)|sleep:\s*(\d+\.?\d*|\.\d+)(?:\s*ms)?", str(value).strip())
     if not match:
         raise ValueError("should be train, forward, none, or sleep:MS such as sleep:20")
+    if match[2] and float(match[2]) > _LONGEST_STEP_MS:
+        raise ValueError(f"should sleep for {_LONGEST_STEP_MS:,} ms at most")
     return Step(kind=match[1]) if match[1] else Step(kind="sleep", sleep_ms=float(match[2]))
 
 
@@ -41,17 +44,16 @@ def label_of(function: str | Callable[..., Any]) -> str:
 
 
 Function = Annotated[Any, PlainValidator(_function), PlainSerializer(label_of, when_used="unless-none")]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Job(Settings):
     loader: OneOrMore[Function] | None = None
     dataset: OneOrMore[Modality] | None = None
-    batch_size: OneOrMore[Positive] = Field(default=[64])
+    batch_size: OneOrMore[Annotated[Positive, Field(le=1 << 24)]] = Field(default=[64])
     num_workers: OneOrMore[Count] | None = None
     ranks: OneOrMore[Positive] | None = None
     options: dict[str, JsonValue] = Field(default={})
-    epochs: Positive = 3
+    epochs: Annotated[Positive, Field(le=100_000)] = 3
     max_batches: Positive | None = None
     repeats: Positive = 3
     step: Annotated[Step, PlainValidator(_step), PlainSerializer(str)] = Step(kind="train")
@@ -72,7 +74,7 @@ class Job(Settings):
     stall_timeout: Seconds = 300
     nodes: Positive | None = None
     gpus_per_node: Positive | None = None
-    node_timeout: Seconds = 900
+    node_timeout: Seconds = DEFAULT_NODE_TIMEOUT
     all: bool = False
     smoke_test: bool = False
     resume: bool = False
@@ -96,45 +98,12 @@ class Job(Settings):
     def load(cls, file: str | Path | None, overrides: Mapping[str, Any]) -> Self:
         """A job file's settings, with flags or keyword arguments over them."""
         given = {key: value for key, value in overrides.items() if value is not None}
-        from_file = _read(Path(file)) if file else {}
+        if not file:
+            return cls.build(given)
+        from_file = {key: value for key, value in read_job_file(Path(file)).items() if key not in given}
+        refuse_hidden_values(Path(file), from_file)
         try:
-            cls.build({key: value for key, value in from_file.items() if key not in given})
+            cls.build(from_file)
         except UsageError as error:
             raise UsageError(f"{file}: {error}") from None
         return cls.build(from_file | given)
-
-
-def without_secrets(value: Any, name: str = "") -> Any:
-    """Settings as they may be stored and shown."""
-    if isinstance(value, dict):
-        return {key: without_secrets(item, str(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(item, name) for item in value]
-    if isinstance(value, str):
-        return HIDDEN if SECRET_NAME.search(name) else redact(value)
-    return value
-
-
-def _read(file: Path) -> dict[str, Any]:
-    from ruamel.yaml import YAML, YAMLError
-
-    try:
-        content = YAML(typ="safe", pure=True).load(file.read_bytes())
-    except OSError as error:
-        raise UsageError(f"cannot read the job file {file}: {error.strerror}.") from error
-    except YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-        raise UsageError(f"{file}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}.") from error
-    if not isinstance(content, dict):
-        raise UsageError(f"{file} should hold settings, such as `loader: [webdataset, ray]`.")
-    settings: dict[str, Any] = {}
-    for key, value in content.items():
-        name = str(key).replace("-", "_")
-        if name == "no_shuffle" and isinstance(value, bool):
-            name, value = "shuffle", not value
-        if name in settings:
-            raise UsageError(f"{file} sets {name} twice.")
-        # Lists take spaces on the command line, and people carry that over.
-        is_list = name in ("batch_size", "num_workers", "ranks", "dataset") and isinstance(value, str)
-        settings[name] = value.replace(",", " ").split() if is_list else value
-    return settings

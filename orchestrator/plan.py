@@ -11,12 +11,13 @@ from actors.contracts.errors import UsageError
 from actors.contracts.manifest import Prepared
 from actors.contracts.names import FORMATS, OUR_LOADER, Format
 from actors.contracts.reference import Reference
+from actors.contracts.secrets import without_secrets
 from actors.contracts.trial import OWN_DATA, TINY_MODEL, Cell, Step, TrialSpec
 from actors.loaders import BUILT_IN, DEFAULT_LOADERS
 from orchestrator import datasets, references
 from orchestrator.capacity import Capacity
 from orchestrator.grid import Grid
-from orchestrator.job import Command, Job, label_of, without_secrets
+from orchestrator.job import Command, Job, label_of
 from orchestrator.settings import suggest
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from actors.contracts.names import FORMATS, Format, Modality
-from orchestrator.settings import Location, OneOrMore, Positive, Settings
+from orchestrator.settings import DEFAULT_NODE_TIMEOUT, Location, OneOrMore, Positive, Seconds, Settings
 
 DEFAULT_INPUT = "data"
 DEFAULT_DATA_DIR = "data-output"
@@ -29,7 +29,9 @@ class PrepareJob(Settings):
     tokenizer: Location | None = None
     seq_len: Annotated[Positive, Field(ge=2, le=1 << 22)] = DEFAULT_PACKED_TOKENS
     on_bad_sample: Literal["fail", "skip"] = "fail"
-    force: bool = Field(False, exclude=True)  # it shapes no sample, so no manifest holds it
+    # These shape no sample, so no manifest holds them.
+    node_timeout: Seconds = Field(DEFAULT_NODE_TIMEOUT, exclude=True)
+    force: bool = Field(False, exclude=True)
 
     @model_validator(mode="after")
     def _one_way_to_shard(self) -> Self:

@@ -2,7 +2,8 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Hashable, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
@@ -12,6 +13,12 @@ from actors.contracts.base import Frozen
 from actors.contracts.errors import UsageError
 
 T = TypeVar("T")
+DEFAULT_NODE_TIMEOUT = 900
+_LARGEST_NUMBER = 10**15  # far past any data set, and safe in the 64-bit arithmetic on ids
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
 
 
 def _as_list(value: Any) -> Any:
@@ -19,7 +26,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _distinct(values: list[T]) -> list[T]:
-    return [value for index, value in enumerate(values) if value not in values[:index]]
+    return list({value if isinstance(value, Hashable) else id(value): value for value in values}.values())
 
 
 def _no_truth_value(value: Any) -> Any:
@@ -33,8 +40,9 @@ def _as_text(value: Any) -> Any:
 
 
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1), AfterValidator(_distinct)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_no_truth_value)]
-Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_truth_value)]
+Count = Annotated[int, Field(ge=0, le=_LARGEST_NUMBER), BeforeValidator(_no_truth_value)]
+Positive = Annotated[int, Field(ge=1, le=_LARGEST_NUMBER), BeforeValidator(_no_truth_value)]
+Seconds = Annotated[float, Field(gt=0, le=10**8)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 
@@ -58,7 +66,9 @@ def explain(error: ValidationError, known: list[str], noun: str = "setting") -> 
     if problem["type"] == "extra_forbidden":
         return f"unknown {noun} {name!r}. {suggest(name, known)}"
     cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
-    return f"{name} = {problem['input']!r}: {cause}." if name else f"{cause}."
+    if name == "options":  # their values may be secret
+        return f"{'.'.join(map(str, problem['loc'][:2]))}: {cause}."
+    return f"{name} = {_SHORT.repr(problem['input'])}: {cause}." if name else f"{cause}."
 
 
 def suggest(name: str, known: list[str]) -> str:

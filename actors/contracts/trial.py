@@ -5,6 +5,7 @@ from typing import Any, Literal
 from actors.contracts.base import Frozen
 from actors.contracts.manifest import Prepared
 from actors.contracts.reference import Reference
+from actors.contracts.secrets import redact, secrets_in
 
 OWN_DATA = "own"
 TINY_MODEL = "tiny"
@@ -80,3 +81,7 @@ class TrialSpec(Frozen):
     @property
     def name(self) -> str:
         return trial_name(self.cell, self.repeat, self.screening)
+
+    def redact(self, text: str) -> str:
+        """For all that a user's code prints or raises, before it is cut short."""
+        return redact(text, secrets_in(self.options))

@@ -25,7 +25,6 @@ from typing import NoReturn
 
 import psutil
 
-from actors.contracts.secrets import redact
 from actors.train.messages import COUNTERS, Beat, Gone, Result, Start, Stop
 
 _BEAT_SECONDS = 0.5
@@ -72,7 +71,7 @@ class Child:
                 pipe.send(Result(self.start.stage, self.start.rank, run_rank(self.start, self.counters)))
             except BaseException as error:
                 traceback.print_exc()
-                pipe.send(Result(self.start.stage, self.start.rank, error=redact(describe(error, self.start))))
+                pipe.send(Result(self.start.stage, self.start.rank, error=describe(error, self.start)))
                 time.sleep(3600)  # until stopped: leaving would make the other ranks fail too, and hide the cause
             gc.collect()
             atexit._run_exitfuncs()
@@ -138,8 +137,9 @@ class Child:
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._remove_shared_memory()
         with self._log as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
-            return Gone(self.start.stage, self.start.rank, redact(log.read().decode(errors="replace")))
+            log.seek(max(log.seek(0, os.SEEK_END) - 2 * _LOG_BYTES, 0))  # more, or the cut could leave half a secret
+            text = self.start.spec.redact(log.read().decode(errors="replace"))
+            return Gone(self.start.stage, self.start.rank, text[-_LOG_BYTES:])
 
     def _remove_shared_memory(self) -> None:
         with self._shared_memory as listing:

@@ -238,9 +238,10 @@ def _time_transform(data: Prepared | None, pipeline: Pipeline) -> float | None:
 
 def describe(error: BaseException, start: Start) -> str:
     """An error in one line, with the place in the user's code where that has one."""
+    message = start.spec.redact(str(error))
     # An error from a DataLoader's or Ray's worker has that worker's traceback in its text, and the cause below it.
-    relayed = re.findall(r'^  File "[^\n]*\n(?: [^\n]*\n)*(\S[^\n]*)', str(error), re.MULTILINE)
-    first_line = str(error).strip().partition("\n")[0]
+    relayed = re.findall(r'^  File "[^\n]*\n(?: [^\n]*\n)*(\S[^\n]*)', message, re.MULTILINE)
+    first_line = message.strip().partition("\n")[0]
     text = relayed[-1] if relayed else f"{type(error).__name__}: {first_line}".removesuffix(": ")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return f"out of memory at batch size {start.spec.cell.batch_size}: {text[:300]}"
