@@ -151,6 +151,40 @@ def test_gpt2_has_the_same_loss_in_chunks_and_ignores_padding(monkeypatch):
     ids = torch.tensor(np.random.default_rng(0).integers(0, 1000, (4, 8)))
     batch = {"input_ids": ids, "attention_mask": torch.arange(8).expand(4, 8) < 6}
     expected = model({"input_ids": ids[:, :6]}).item()
-    monkeypatch.setattr(models.Gpt2, "_TOKENS_KEPT", 16)
+    monkeypatch.setattr(models.Gpt2, "tokens_kept", lambda *_: 24)
     monkeypatch.setattr(models.Gpt2, "_LOGITS_AT_ONCE", 5)
     assert model(batch).item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_gpt2_attends_causally_with_no_mask_as_the_flash_kernel_needs(monkeypatch):
+    calls, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def noting(*tensors, **settings):
+        calls.append((settings["attn_mask"], settings["is_causal"]))
+        return attend(*tensors, **settings)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    models.Gpt2(SimpleNamespace(prepared=None))({"input_ids": torch.ones(2, 8), "attention_mask": torch.ones(2, 8)})
+    assert calls == [(None, True)] * 6
+
+
+def test_gpt2_recomputes_only_what_the_device_cannot_hold(monkeypatch):
+    model = models.Gpt2(SimpleNamespace(prepared=None))
+
+    def saved_bytes(rows):
+        saved = {}
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), torch.autocast("cpu"):
+            loss = model({"input_ids": torch.ones(rows, 16)})
+        assert loss.requires_grad
+        return sum(saved.values())
+
+    assert (saved_bytes(2) - saved_bytes(1)) / 16 < model._bytes_per_token
+    for gibibytes, batch in ((14.5, 128 * 128), (79, 128 * 1024)):
+        card = SimpleNamespace(total_memory=gibibytes * (1 << 30))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, card=card: card)
+        assert batch <= model.tokens_kept(torch.device("cuda")) < card.total_memory / model._bytes_per_token

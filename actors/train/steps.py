@@ -4,7 +4,8 @@ import inspect
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -67,7 +68,10 @@ class ModelStep(NoStep):
             # Unfused, the scaler would wait for the GPU in each step, and so would syncing buffers under join().
             self._scaler = torch.amp.GradScaler(device.type, enabled=not has_bfloat16)
             self._optimiser = torch.optim.AdamW(self._model.parameters(), lr=1e-4, fused=True)
-            self._model = DistributedDataParallel(self._model, forward_sync_buffers=False, gradient_as_bucket_view=True)
+            with warnings.catch_warnings(action="ignore"):  # the setting's new name is unknown to older torch
+                self._model = DistributedDataParallel(
+                    self._model, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
         torch.backends.cudnn.benchmark = False  # it would search again, on the clock, at each short batch
 
     def epoch(self) -> AbstractContextManager[Any]:
@@ -75,8 +79,7 @@ class ModelStep(NoStep):
 
     def __call__(self, batch: Any, arrived: Any) -> None:
         if self._device.type == "cuda":
-            batch = dict(batch) if isinstance(batch, Mapping) else batch
-            batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device, non_blocking=True), batch)
+            batch = _map_tensors(lambda tensor: tensor.to(self._device, non_blocking=True), batch)
         with self._precision, torch.set_grad_enabled(self._train):
             output = self._model(batch)
         if self._train:
@@ -87,8 +90,8 @@ class ModelStep(NoStep):
 
     def warm(self, batch: Any) -> None:
         """Let kernels load and DDP settle its buckets, and time the step with no loader in the way."""
-        if self._device.type == "cuda":
-            batch = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch)
+        if self._device.type == "cuda":  # a loader may deliver on the device already
+            batch = _map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
         marks = []
         with self.epoch():
             for _ in range(10 if self._device.type == "cuda" else 5):
@@ -96,6 +99,11 @@ class ModelStep(NoStep):
                 marks.append(self.clock.mark())
         seconds = self.clock.seconds(marks[1:])
         self.alone_seconds = statistics.median(b - a for a, b in zip([0, *seconds], seconds, strict=False))
+
+
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    """A tokenizer's batch is a mapping that torch would not look into."""
+    return tree_map_only(torch.Tensor, function, dict(batch) if isinstance(batch, Mapping) else batch)
 
 
 def _loss(output: Any) -> torch.Tensor:

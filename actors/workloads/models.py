@@ -39,29 +39,40 @@ class Gpt2(nn.Module):
     """6 layers, 8 heads, 512 wide."""
 
     _LOGITS_AT_ONCE = 2048  # tokens. The loss's float32 copies of all the logits would take 10 GB at batch 128
-    _TOKENS_KEPT = 128 * 128  # activations of a larger batch are recomputed, so that 16 GB still suffice
+    _BODY_BYTES_PER_TOKEN = 180_000  # of activations. The loss keeps a float32 for each word of the vocabulary too
+    _FIXED_BYTES = 4 << 30  # weights, the optimiser, CUDA's and NCCL's own, and the logits in flight
     _POSITIONS = 8192
 
     def __init__(self, ctx: LoaderContext) -> None:
-        from transformers import GPT2Config, GPT2Model
+        from transformers import AttentionInterface, GPT2Config, GPT2Model
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
         super().__init__()
-        config = GPT2Config(_vocabulary(ctx), self._POSITIONS, n_embd=512, n_layer=6, n_head=8, use_cache=False)
-        self.body = GPT2Model(config)
+        # Under its own name this attention is given a dense mask, which rules out the flash kernel. Under another
+        # it gets none, and is causal. Padding comes last and attention looks back, so that is enough.
+        AttentionInterface.register("unmasked", sdpa_attention_forward)
+        vocabulary = _vocabulary(ctx)
+        shape = {"vocab_size": vocabulary, "n_positions": self._POSITIONS, "n_embd": 512, "n_layer": 6, "n_head": 8}
+        fused = {"activation_function": "gelu_pytorch_tanh", "attn_implementation": "unmasked"}
+        self.body = GPT2Model(GPT2Config(**shape, **fused, use_cache=False))
+        self._bytes_per_token = self._BODY_BYTES_PER_TOKEN + 4 * vocabulary
+
+    def tokens_kept(self, device: torch.device) -> int:
+        """How many tokens' activations the device holds. Those of a batch's other tokens are computed twice."""
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 16 << 30
+        return max(int(0.9 * memory) - self._FIXED_BYTES, 1 << 30) // self._bytes_per_token
 
     def forward(self, batch: Batch) -> torch.Tensor:
         tokens = _field(batch, "input_ids").long()
         targets = tokens.masked_fill(~batch["attention_mask"].bool(), _IGNORED) if "attention_mask" in batch else tokens
-        if tokens.numel() <= self._TOKENS_KEPT or not torch.is_grad_enabled():
-            total = self._summed_loss(tokens, targets)
-        else:
-            rows = max(1, self._TOKENS_KEPT // tokens.shape[1])
-            parts = zip(tokens.split(rows), targets.split(rows), strict=True)
-            total = torch.stack([checkpoint(self._summed_loss, *part, use_reentrant=False) for part in parts]).sum()
+        rows = max(1, self.tokens_kept(tokens.device) // tokens.shape[1])
+        # The backward pass begins with the part that came last, so that one is kept, and is a whole part.
+        kept, *others = zip(tokens.split(rows), targets.split(rows), strict=True)
+        losses = [checkpoint(self._summed_loss, *part, use_reentrant=False) for part in others]
+        total = torch.stack([*losses, self._summed_loss(*kept)]).sum()
         return total / (targets[:, 1:] != _IGNORED).sum().clamp(min=1)
 
     def _summed_loss(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        # Padding comes last and attention looks back, so no mask is needed; checking one would wait for the GPU.
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None] % self._POSITIONS
         hidden = self.body(inputs_embeds=self.body.wte(tokens), position_ids=positions).last_hidden_state
         chunks = (x.flatten(0, 1).split(self._LOGITS_AT_ONCE) for x in (hidden[:, :-1], targets[:, 1:]))
