@@ -80,10 +80,13 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def needs(program):
+def needs(*programs):
     """In CI a missing program is an error, so that a broken install cannot pass as a skip."""
-    missing = not shutil.which(program) and not os.environ.get("CI")
-    return pytest.mark.skipif(missing, reason=f"{program} is not installed: see .ci/run")
+    missing = [program for program in programs if not shutil.which(program) and not os.environ.get("CI")]
+    return pytest.mark.skipif(bool(missing), reason=f"{' and '.join(missing)} must be installed: see .ci/run")
+
+
+needs_browser = needs("chromium", "chromedriver")
 
 
 @contextmanager

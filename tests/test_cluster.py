@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, chromium, listens, needs, own, running, until
+from support import ROOT, chromium, listens, needs, needs_browser, own, running, until
 
 import feedbench
 from actors.contracts.record import finished_trials, load_trial
@@ -132,7 +132,7 @@ def test_prepare_and_a_sweep_through_ray_job_submit(cluster, project):
     assert_nothing_is_left(cluster)
 
 
-@needs("chromium")
+@needs_browser
 def test_the_dashboard_lists_trials_by_name(cluster):
     job = next(task["job_id"] for task in state(cluster, "tasks") if task["name"].startswith("webdataset-text"))
     with chromium(1500) as browser:
@@ -145,7 +145,7 @@ def test_the_dashboard_lists_trials_by_name(cluster):
         browser.save_screenshot("dashboard.png")
 
 
-@needs("prometheus")
+@needs("prometheus", "prometheus-pushgateway")
 def test_two_sweeps_keep_to_their_own_nodes_and_every_panel_has_data(cluster, project, tmp_path):
     gateway, prometheus = free_port(), free_port()
     config = (ROOT / "monitoring/prometheus.yml").read_text().replace("localhost:9091", f"127.0.0.1:{gateway}")

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from support import cell_of, chromium, needs, record_of, save_run
+from support import cell_of, chromium, needs_browser, record_of, save_run
 
 import feedbench
 from orchestrator import cli
@@ -59,7 +59,7 @@ def _open(browser):
     assert len(browser.find_elements("css selector", ".chart .main-svg:first-child")) == 5
 
 
-@needs("chromium")
+@needs_browser
 @pytest.mark.parametrize("width", [1280, 360])
 def test_the_page_opens_offline_keeps_text_as_text_and_sorts(hostile, width):
     with chromium(width) as browser:
@@ -82,7 +82,7 @@ def test_the_page_opens_offline_keeps_text_as_text_and_sorts(hostile, width):
         assert column("samples/s") == ["901", "10,001", "-"]
 
 
-@needs("chromium")
+@needs_browser
 def test_a_page_of_300_cells():
     grid = product("abcde", (4, 8, 16), range(5), (1, 2), ("text", "images"))
     save_run("results/raw", [record_of(cell_of(*axes), 100 + number, batches=4) for number, axes in enumerate(grid)])
