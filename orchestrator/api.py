@@ -14,6 +14,7 @@ from orchestrator import prepare as preparing
 from orchestrator import run_folder
 from orchestrator.console import say
 from orchestrator.job import DEFAULT_OUTPUT_DIR, Command, Job
+from orchestrator.named_files import write_named
 from orchestrator.prepare_job import PrepareJob
 from orchestrator.run import execute
 from orchestrator.settings import lasting
@@ -70,7 +71,7 @@ def report(location: PathLike | None = None, html: PathLike | None = None, csv: 
     for target, content in ((html, lambda: page.render(results)), (csv, lambda: export.as_csv(results.cells))):
         if target:
             try:
-                storage.write(path := lasting(os.fspath(target)), content())
+                write_named(path := lasting(os.fspath(target)), content())
             except OSError as error:
                 raise UsageError(f"cannot write {target}: {error.strerror or error}.") from error
             say(f"Wrote {path}")

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from actors.contracts import storage
+from actors.contracts.checksums import FileSum, write_summed
 from actors.contracts.errors import UsageError
 from actors.contracts.names import Format
 from actors.contracts.secrets import redact
@@ -27,7 +27,7 @@ from orchestrator.sharding import cut_shards, shard_sizes
 from orchestrator.staging import Staging
 
 SKIPPED_FILE = "skipped.jsonl"
-WORK_VERSION = 2  # raised whenever pieces are cut or spooled otherwise, so that older unfinished work is not taken up
+WORK_VERSION = 3  # raised whenever pieces are cut or spooled otherwise, so that older unfinished work is not taken up
 _SKIPS_SHOWN = 5
 
 
@@ -112,8 +112,8 @@ class Passes:
         if len(self._skipped) <= _SKIPS_SHOWN:
             say(f"skipped {bad.message(part, lines_before)}")
 
-    def write(self, formats: list[Format], sizes: list[int] | None) -> dict[str, Any]:
-        """Write the shards and their indexes. Returns what the manifest says of the content.
+    def write(self, formats: list[Format], sizes: list[int] | None) -> tuple[dict[str, Any], dict[str, FileSum]]:
+        """Write the shards and their indexes. Returns what the manifest says of the content, and the files.
 
         `sizes` are those of the shards in the formats that are kept, if any are.
         """
@@ -147,18 +147,20 @@ class Passes:
         with progress_bar() as bar:
             results = self._workers.in_order(tasks.make_shard_of_files if self._is_counted else tasks.make_shard, calls)
             written = list(bar.track(results, len(sizes), description="shards written"))
+        files = {name: file for shard in written for name, file in shard.files.items()}
+        texts = {SKIPPED_FILE: "".join(json.dumps(entry) + "\n" for entry in self._skipped)} if self._skipped else {}
         for name in formats:
-            if index := WRITERS[name].index([shard[name] for shard in written]):
-                storage.write(f"{new}/{name}/index.json", json.dumps(index))
-        if self._skipped:
-            storage.write(f"{new}/{SKIPPED_FILE}", "".join(json.dumps(entry) + "\n" for entry in self._skipped))
-        return {
+            if index := WRITERS[name].index([shard.indexes[name] for shard in written]):
+                texts[f"{name}/index.json"] = json.dumps(index)
+        files |= {name: write_summed(f"{new}/{name}", text.encode()) for name, text in texts.items()}
+        content = {
             "shard_samples": sizes,
             "skipped": len(self._skipped),
             "seq_len": self._seq_len,
             "classes": classes,
             "num_classes": len(classes) if classes else 1 + max(map(int, self._labels)) if self._labels else None,
         }
+        return content, files
 
     def _files_of(self, shard: Shard) -> Piece:
         return self._found.parts[shard.first_id : shard.first_id + shard.samples]

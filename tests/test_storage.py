@@ -15,6 +15,7 @@ from actors.contracts import storage
 from actors.contracts.s3 import access
 from benchmarks.local_cluster import free_port, kill_tree
 from orchestrator import cluster
+from orchestrator.integrity import corrupt_files
 
 TEXTS = [f"{number} " + "word " * 300 for number in range(400)]
 
@@ -115,6 +116,22 @@ class TestOnS3:
     def test_the_command_line_exits_with_2_for_a_wrong_bucket(self, s3):
         result = cli("report", "s3://no-such-bucket/results")
         assert (result.returncode, result.stderr.count("\n"), "NoSuchBucket" in result.stderr) == (2, 1, True)
+
+    def test_damage_is_found_and_repaired_under_a_name_that_looks_like_a_glob(self, s3, tokenizer):
+        output, neighbour = f"{PRIVATE}/a?[1]::b", f"{PRIVATE}/ax1::b/text/mds/shard.00001.mds"
+        storage.write(neighbour, "mine")
+        settings = {"input": write_jsonl("a.jsonl", "abc"), "output_dir": output, "tokenizer": tokenizer}
+        feedbench.prepare(**settings, formats="mds", shards=2)
+        data = feedbench.prepare(**settings, formats="mds", shards=1)
+        assert storage.sizes(output).keys() == {f"text/{name}" for name in (*data.manifest.files, "manifest.json")}
+        content = storage.read(shard := data.shards("mds")[0])
+        storage.write(shard, bytes(len(content)))
+        for only_touched in (False, True):
+            assert corrupt_files(data, ["mds", "tokenizer"], only_touched) == ["mds/shard.00000.mds"]
+        feedbench.prepare(**settings, formats="mds", shards=1)
+        assert (storage.read(shard), storage.read(neighbour)) == (content, b"mine")
+        with pytest.raises(feedbench.UsageError, match="must not hold"):
+            storage.write(f"{PRIVATE}/a?versionId=1/b", "")
 
     def test_folder_markers_are_no_files(self, s3, tokenizer):
         for key in ("marked/text/", "marked/text/parquet/", "marked/text/mds_$folder$"):

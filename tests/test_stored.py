@@ -7,6 +7,7 @@ from support import ROOT, image_bytes, stored
 
 import feedbench
 from actors.contracts.manifest import open_prepared
+from orchestrator.integrity import corrupt_files
 
 
 def test_a_version_1_run_record():
@@ -19,6 +20,7 @@ def test_a_version_1_data_set():
     shutil.copytree(ROOT / "tests/stored/v1/data", "data-output")
     prepared = open_prepared("data-output/images")
     assert (prepared.damaged(), prepared.manifest.classes) == (set(), ["a", "b"])
+    assert (prepared.manifest.checksums, corrupt_files(prepared, ["parquet"], only_touched=False)) == ({}, [])
     assert [(row["id"], row["label"], row["image"][:4]) for row in stored(prepared)] == [
         (number, number, image_bytes("PNG")[:4]) for number in range(2)
     ]

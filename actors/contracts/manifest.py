@@ -3,7 +3,7 @@
 from typing import Any
 
 import orjson
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from actors.contracts import storage
 from actors.contracts.base import Frozen
@@ -12,6 +12,11 @@ from actors.contracts.names import FORMATS, Format, Modality
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = 1
+
+
+def entry_of(name: str) -> str:
+    """The top-level entry that a file of a data set lies in, or is: a format, "tokenizer" or "skipped.jsonl"."""
+    return name.partition("/")[0]
 
 
 class TokenizerInfo(Frozen):
@@ -36,6 +41,7 @@ class Manifest(Frozen):
     built_in_sample: bool
     shard_samples: list[int]
     files: dict[str, int]  # size in bytes, by path below the data set's folder
+    checksums: dict[str, str] = Field(default_factory=dict)  # by the same paths; older data sets have none
     skipped: int = 0
     classes: list[str] | None = None  # the name of each label, where the source names them
     num_classes: int | None = None
@@ -47,9 +53,13 @@ class Manifest(Frozen):
         return sum(self.shard_samples)
 
     @property
+    def entries(self) -> set[str]:
+        return set(map(entry_of, self.files))
+
+    @property
     def formats(self) -> list[Format]:
-        folders = {name.partition("/")[0] for name in self.files}
-        return [name for name in FORMATS if name in folders]
+        entries = self.entries
+        return [name for name in FORMATS if name in entries]
 
 
 class Prepared(Frozen):
@@ -77,8 +87,9 @@ class Prepared(Frozen):
 
     def damaged(self) -> set[str]:
         """The formats, or other entries, of which a file is gone or has changed size."""
-        found = storage.sizes(self.folder)
-        return {name.partition("/")[0] for name, size in self.manifest.files.items() if found.get(name) != size}
+        files = self.manifest.files
+        found = storage.statuses(self.folder, files)
+        return {entry_of(name) for name, size in files.items() if name not in found or found[name].size != size}
 
 
 def open_prepared(folder: str) -> Prepared | None:

@@ -1,19 +1,39 @@
 """Files in a folder or on an object store, addressed by one string: a path or a URI."""
 
+import errno
 import os
+import re
 import shutil
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import fsspec
 
 from actors.contracts import s3
+from actors.contracts.permissions import copy_permissions
 from actors.contracts.store_errors import StoreError as StoreError
 from actors.contracts.store_errors import explain as explain
+
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
+_ONLY_OF_WRITING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+class WriteError(OSError):
+    """A local file could not be written. The fault is never that of the input."""
+
+    def __str__(self) -> str:
+        return f"cannot write to {self.filename}: {self.strerror}."
+
+
+class Status(NamedTuple):
+    size: int
+    written_ns: int
+    touched_ns: int  # the last change of any kind, which no program can set back
 
 
 def is_remote(location: str) -> bool:
@@ -68,21 +88,68 @@ def write(location: str, content: bytes | str) -> None:
         filesystem(location).pipe_file(location, content)
         return
     path = Path(location)
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(content)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            if path.is_file():
+                copy_permissions(path, draft)
+            file.write(content)
         draft.replace(path)
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror, location) from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def is_draft(name: str) -> bool:
+    """Whether a file is one that a killed `write` left behind."""
+    return bool(_DRAFT.fullmatch(name))
+
+
+@contextmanager
+def naming(folder: str) -> Iterator[None]:
+    """A failure to write below this folder becomes a WriteError: the error of a full disk names no path by itself."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        is_here = f"{error.filename}/".startswith(f"{folder}/")
+        if error.errno and (is_here or error.errno in _ONLY_OF_WRITING):
+            raise WriteError(error.errno, os.strerror(error.errno), error.filename if is_here else folder) from error
+        raise
+
+
+def statuses(folder: str, names: Iterable[str]) -> dict[str, Status]:
+    """Of those of these files below a folder that are there. Links are followed."""
+    found = {}
+    if is_remote(folder):
+        listing = _listing(folder)
+        for name in listing.keys() & names:
+            time = listing[name].get("LastModified")
+            time_ns = int(time.timestamp() * 1e9) if time else 0
+            found[name] = Status(listing[name]["size"], time_ns, time_ns)
+        return found
+    for name in names:
+        with suppress(OSError):
+            status = os.stat(f"{folder}/{name}")
+            if stat.S_ISREG(status.st_mode):
+                found[name] = Status(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return found
 
 
 def sizes(folder: str) -> dict[str, int]:
     """The size in bytes of every file below a folder, by relative path. A missing folder is empty."""
+    return {name: info["size"] for name, info in _listing(folder).items()}
+
+
+def _listing(folder: str) -> dict[str, dict[str, Any]]:
     fs = filesystem(folder)
     root = fs._strip_protocol(folder) + "/"
     found = fs.find(folder, detail=True)
-    return {name.removeprefix(root): info["size"] for name, info in found.items() if name.startswith(root)}
+    return {name.removeprefix(root): info for name, info in found.items() if name.startswith(root)}
 
 
 def children(folder: str) -> list[str]:
@@ -113,15 +180,22 @@ def remove_files(folder: str, names: Iterable[str]) -> None:
 
 
 @contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="feedbench-") as folder, naming(folder):
+        yield Path(folder)
+
+
+@contextmanager
 def writable(folder: str) -> Iterator[Path]:
     """A local folder whose files are in `folder` afterwards, for writers that need real files."""
     if not is_remote(folder):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        yield Path(folder)
+        with naming(folder):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            yield Path(folder)
         return
-    with tempfile.TemporaryDirectory(prefix="feedbench-") as scratch:
-        yield Path(scratch)
-        for path in Path(scratch).rglob("*"):
+    with scratch_folder() as scratch:
+        yield scratch
+        for path in scratch.rglob("*"):
             if path.is_file():
                 filesystem(folder).put_file(str(path), f"{folder}/{path.relative_to(scratch)}")
 

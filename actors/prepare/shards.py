@@ -1,7 +1,6 @@
 """The second pass: each shard is written in every format at once."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from actors.contracts import storage
+from actors.contracts.checksums import FileSum, sum_file
 from actors.contracts.names import Format
 from actors.prepare.arrays import from_numbers, to_numbers
 from actors.prepare.formats import WRITERS
@@ -41,19 +41,24 @@ class Writing:
     classes: list[str] | None
 
 
-def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> dict[Format, Any]:
-    """Returns, for each format, what its index needs to know of this shard."""
-    with ExitStack() as stack:
-        writers = {
-            name: WRITERS[name](
-                stack.enter_context(storage.writable(f"{writing.folder}/{name}")), shard.index, shard.samples
-            )
-            for name in writing.formats
-        }
+@dataclass(frozen=True)
+class Written:
+    indexes: dict[Format, Any]  # what each format's index needs to know of the shard
+    files: dict[str, FileSum]  # by path below the data set's folder
+
+
+def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> Written:
+    with storage.writable(writing.folder) as folder:
+        for name in writing.formats:
+            (folder / name).mkdir(exist_ok=True)
+        writers = {name: WRITERS[name](folder / name, shard.index, shard.samples) for name in writing.formats}
         for batch in _samples(shard, batches, writing):
             for writer in writers.values():
                 writer.write(batch)
-        return {name: writer.close() for name, writer in writers.items()}
+        indexes = {name: writer.close() for name, writer in writers.items()}
+        # Read back from the page cache: hashing while writing would take a call for each field of each sample.
+        files = {f"{name}/{path.name}": sum_file(str(path)) for name in writers for path in writers[name].files}
+        return Written(indexes, files)
 
 
 def spooled_batches(cuts: list[Cut]) -> Iterator[pa.RecordBatch]:

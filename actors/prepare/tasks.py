@@ -1,15 +1,16 @@
 """What Ray runs for prepare. A finished task leaves its result behind, so a rerun skips its work."""
 
-import errno
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import TypeVar
 
 import pyarrow as pa
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from actors.contracts import storage
+from actors.contracts.checksums import is_intact
 from actors.prepare.pieces import Part, Piece, Wanted
-from actors.prepare.shards import Shard, Writing, spooled_batches, write_shard
+from actors.prepare.shards import Shard, Writing, Written, spooled_batches, write_shard
 from actors.prepare.sources.survey import unreadable
 from actors.prepare.sources.unpacking import split_copy, unpack
 from actors.prepare.spool import Reading, Spooled, checked_batches, spool_piece
@@ -17,7 +18,7 @@ from actors.prepare.spool import Reading, Spooled, checked_batches, spool_piece
 T = TypeVar("T")
 _SPOOLED = TypeAdapter(Spooled)
 _NOTHING = TypeAdapter[None](None)
-_WRITTEN = TypeAdapter(dict[Any, Any])
+_WRITTEN = TypeAdapter(Written)
 
 
 def spool_path(work: str, name: str) -> str:
@@ -28,9 +29,9 @@ def unpack_part(work: str, index: int, part: Part, wanted: Wanted, piece_bytes: 
     location = f"{work}/unpacked/{index}"
     try:
         _once(f"{work}/done/unpacked-{index}.json", _NOTHING, lambda: unpack(part, wanted, location))
+    except (storage.WriteError, storage.StoreError):  # these name their own place, which may be the output
+        raise
     except Exception as error:  # whatever a decompressor or a server raises about this file
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            raise
         raise unreadable(part.path, error) from None
     return split_copy(part, location, piece_bytes)
 
@@ -45,11 +46,11 @@ def read_piece(work: str, name: str, piece: Piece, reading: Reading, most_units:
     )
 
 
-def make_shard(work: str, shard: Shard, writing: Writing) -> dict[Any, Any]:
+def make_shard(work: str, shard: Shard, writing: Writing) -> Written:
     return _write_once(work, shard, spooled_batches(shard.cuts), writing)
 
 
-def make_shard_of_files(work: str, shard: Shard, writing: Writing, files: Piece, reading: Reading) -> dict[Any, Any]:
+def make_shard_of_files(work: str, shard: Shard, writing: Writing, files: Piece, reading: Reading) -> Written:
     """Both passes at once, for files that are one sample each."""
 
     def batches() -> Iterator[pa.RecordBatch]:
@@ -60,15 +61,27 @@ def make_shard_of_files(work: str, shard: Shard, writing: Writing, files: Piece,
     return _write_once(work, shard, batches(), writing)
 
 
-def _write_once(work: str, shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> dict[Any, Any]:
-    return _once(f"{work}/done/shard-{shard.index}.json", _WRITTEN, lambda: write_shard(shard, batches, writing))
+def _write_once(work: str, shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> Written:
+    return _once(
+        f"{work}/done/shard-{shard.index}.json",
+        _WRITTEN,
+        lambda: write_shard(shard, batches, writing),
+        # A machine that lost power may have kept the marker, and not the files.
+        still_holds=lambda done: all(is_intact(f"{writing.folder}/{name}", file) for name, file in done.files.items()),
+    )
 
 
 def _once(
-    marker: str, adapter: TypeAdapter[T], work: Callable[[], T], is_final: Callable[[T], bool] = lambda _: True
+    marker: str,
+    adapter: TypeAdapter[T],
+    work: Callable[[], T],
+    is_final: Callable[[T], bool] = lambda _: True,
+    still_holds: Callable[[T], bool] = lambda _: True,
 ) -> T:
     if storage.exists(marker):
-        return adapter.validate_json(storage.read(marker))
+        with suppress(ValidationError):
+            if still_holds(earlier := adapter.validate_json(storage.read(marker))):
+                return earlier
     result = work()
     if is_final(result):
         storage.write(marker, adapter.dump_json(result))

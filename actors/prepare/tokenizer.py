@@ -1,9 +1,9 @@
 """Fetches a tokenizer once, on the driver, and saves it so that workers never contact a hub."""
 
+import errno
 import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,18 +28,26 @@ except Exception as error:
 """
 
 
+def tokenizer_file(name: str) -> Path | None:
+    """The tokenizer.json that --tokenizer names, if it names one on this machine."""
+    path = Path(name).expanduser()
+    file = path / "tokenizer.json" if path.is_dir() else path
+    return file if file.is_file() else None
+
+
 def save_tokenizer(name: str, folder: Path) -> None:
     """Leaves tokenizer.json and tokenizer_config.json in the folder."""
-    path = Path(name).expanduser()
-    if (file := path / "tokenizer.json" if path.is_dir() else path).is_file():
-        shutil.copyfile(file, folder / "tokenizer.json")
+    if file := tokenizer_file(name):
+        (folder / "tokenizer.json").write_bytes(file.read_bytes())
         config = file.with_name("tokenizer_config.json")
         (folder / config.name).write_bytes(config.read_bytes() if config.exists() else _PLAIN_CONFIG)
         return
-    if name.startswith(("/", ".", "~")) and not path.exists():
+    if name.startswith(("/", ".", "~")) and not Path(name).expanduser().exists():
         raise UsageError(f"--tokenizer {name}: no such file or folder.")
     command = [sys.executable, "-P", "-c", _FETCH, os.path.expanduser(name), str(folder)]
     result = subprocess.run(command, env=os.environ | {"USE_TORCH": "0"}, capture_output=True, text=True)
+    if result.returncode and os.strerror(errno.ENOSPC) in result.stdout:
+        raise UsageError(f"no room to save the tokenizer {name!r}. Make room in {folder.parent} and in HF_HOME.")
     if result.returncode:
         raise UsageError(
             f"cannot load the tokenizer {name!r}: {result.stdout.strip() or result.stderr.strip()}\n"
@@ -58,7 +66,7 @@ def settle_tokenizer(name: str, folder: Path) -> TokenizerInfo:
         raise UsageError(f"cannot load the tokenizer {name!r}: {error}.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    tokenizer.save(file, pretty=False)
+    Path(file).write_bytes(tokenizer.to_str().encode())  # its own `save` hides the errno of a full disk
     ends = [config.get("eos_token"), config.get("sep_token"), *_END_TOKENS]
     ids = [tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token) for token in ends if token]
     end_of_text = next((token_id for token_id in ids if token_id is not None), None)

@@ -19,6 +19,12 @@ class Writer(ABC):
 
     def __init__(self, folder: Path, shard: int, samples: int) -> None:
         self.folder, self.shard, self.samples = folder, shard, samples
+        self.files: list[Path] = []
+
+    def new_file(self, name: str) -> Path:
+        """Where to write one of the shard's files."""
+        self.files.append(self.folder / name)
+        return self.files[-1]
 
     @abstractmethod
     def write(self, batch: pa.RecordBatch) -> None: ...

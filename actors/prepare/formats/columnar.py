@@ -24,10 +24,10 @@ class _ColumnarWriter(Writer):
 
 class ParquetWriter(_ColumnarWriter):
     def open(self, schema: pa.Schema) -> Any:
-        path = self.folder / f"shard-{self.shard:06d}.parquet"
+        path = self.new_file(f"shard-{self.shard:06d}.parquet")
         return pq.ParquetWriter(path, schema, compression="none", use_dictionary=False, write_statistics=["id"])
 
 
 class ArrowWriter(_ColumnarWriter):
     def open(self, schema: pa.Schema) -> Any:
-        return pa.ipc.new_file(str(self.folder / f"shard-{self.shard:06d}.arrow"), schema)
+        return pa.ipc.new_file(str(self.new_file(f"shard-{self.shard:06d}.arrow")), schema)

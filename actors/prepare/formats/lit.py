@@ -66,7 +66,7 @@ class LitDataWriter(Writer):
 
     def _write_chunk(self) -> None:
         chunks = self._index["chunks"]
-        path, table = self.folder / f"chunk-{self.shard}-{len(chunks)}.bin", pa.Table.from_batches(self._held)
+        path, table = self.new_file(f"chunk-{self.shard}-{len(chunks)}.bin"), pa.Table.from_batches(self._held)
         size = (_write_rows if "tokens" in table.schema.names else _write_columns)(path, table)
         chunks.append({"chunk_bytes": size, "chunk_size": len(table), "dim": None, "filename": path.name})
         self._index["config"] = _config(table.schema)

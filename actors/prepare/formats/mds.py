@@ -36,7 +36,8 @@ class MdsWriter(Writer):
             "size_limit": None,
             "version": 2,
         }
-        self._file = IndexedFile(self.folder / f"shard.{self.shard:05d}.mds", self.samples, json.dumps(layout).encode())
+        path = self.new_file(f"shard.{self.shard:05d}.mds")
+        self._file = IndexedFile(path, self.samples, json.dumps(layout).encode())
         return layout
 
     def write(self, batch: pa.RecordBatch) -> None:
