@@ -6,12 +6,12 @@ import io
 import re
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 
 from actors.contracts.errors import UsageError
-from actors.prepare.pieces import MAX_SAMPLE_BYTES, BadSample, File, Part, Rows, Wanted, plain
+from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, File, Part, Rows, Wanted, plain
 from actors.prepare.sources import streams
 from actors.prepare.sources.jsonl import NOT_UTF8, refuse_wide_text
 
@@ -45,7 +45,26 @@ class _Lines:
         self.taken.append(line)
         self.number += 1
         self.at += _size(line)
+        if len(line) > MAX_SAMPLE_BYTES:
+            raise csv.Error(f"a line is {TOO_LARGE}")
         return line
+
+    def take(self, count: int) -> list[str]:
+        """So many lines, or those before one that is too large."""
+        self.taken = []
+        with suppress(csv.Error):
+            return list(islice(self, count))
+        *before, large = self.taken
+        if not "".join(before).strip():
+            raise UsageError(f"line {self.number} is {TOO_LARGE}")
+        self.take_back([large])
+        return before
+
+    def skip_rest(self, line: str) -> None:
+        """Of a line that was too large to be read whole."""
+        while line and not line.endswith(("\n", "\r")):
+            line = next(self._source, "")
+            self.at += _size(line)
 
     def take_back(self, lines: list[str]) -> None:
         self._returned.extendleft(reversed(lines))
@@ -72,9 +91,9 @@ def read(part: Part, wanted: Wanted) -> Rows:
     csv.field_size_limit(MAX_SAMPLE_BYTES)
     with ExitStack() as stack:
         lines = _Lines(stack.enter_context(streams.open_stream(part.location)), 0)
-        top = list(islice(lines, _HEADER_WITHIN_LINES))
+        top = lines.take(_HEADER_WITHIN_LINES)
         while top and not "".join(top).strip():
-            top = list(islice(lines, _HEADER_WITHIN_LINES))
+            top = lines.take(_HEADER_WITHIN_LINES)
         if not top:
             return
         at, delimiter, header = _find_header(top, wanted, ".tsv" in part.path.lower())
@@ -93,7 +112,11 @@ def read(part: Part, wanted: Wanted) -> Rows:
                 break
             except csv.Error as error:
                 lines.take_back(lines.taken[1:])
-                if delimiter != "\t" or len(lines.taken[0]) > MAX_SAMPLE_BYTES:
+                if len(lines.taken[0]) > MAX_SAMPLE_BYTES:
+                    yield number, BadSample(f"the line is {TOO_LARGE}")
+                    lines.skip_rest(lines.taken[0])
+                    continue
+                if delimiter != "\t":
                     yield number, BadSample(f"a quote is out of place, or the row is too large: {error}")
                     continue
                 cells = lines.taken[0].rstrip("\r\n").split("\t")  # most TSV has no quoting: a quote is just text

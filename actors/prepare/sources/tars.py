@@ -17,6 +17,7 @@ from actors.prepare.sources import streams
 from actors.prepare.sources.listing import is_litter
 
 _GUESS_WITHIN = 32 << 20
+_LONG_HEADERS = (b"L", b"K", b"x", b"X", b"g")  # their content is a name or attributes, which tarfile reads whole
 _END = -1  # as a start: no sample is left
 
 
@@ -28,11 +29,14 @@ class _WholeMember(tarfile.TarInfo):
         if len(buf) < tarfile.BLOCKSIZE:
             raise EOFError("the tar file ends early")
         try:
-            return super().frombuf(buf, encoding, errors)
+            member = super().frombuf(buf, encoding, errors)
         except tarfile.HeaderError as error:
             if any(buf):  # all zeros is the proper end
                 raise ValueError(f"the tar file is damaged: {error}") from None
             raise
+        if member.size > MAX_SAMPLE_BYTES and member.type in _LONG_HEADERS:
+            raise ValueError(f"the tar file has a header that is {TOO_LARGE}")
+        return member
 
 
 def split(file: File, piece_bytes: int) -> list[Part]:
