@@ -2,13 +2,26 @@
 
 import os
 import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
 from unittest import mock
 
 from actors.contracts.errors import UsageError
-from actors.prepare.pieces import File, Part, Rows, Wanted
+from actors.contracts.secrets import redact
+from actors.prepare.pieces import BadSample, File, Part, Rows, Wanted
+from actors.prepare.sources import hub_images
 
-_NAME = re.compile(r"(?P<marked>hf:)?(?P<repo>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?")
+_NAME = re.compile(r"(?P<marked>hf:)?(?P<repo>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*)(:(?P<split>[\w.]+))?)?")
 _FILE_ENDING = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
+_IMAGES_IN_A_PART = 128
+
+
+class _Shard(NamedTuple):
+    """Not an IterableDataset: each of those holds a descriptor, and carries the listing of the whole repository."""
+
+    examples: Any
+    features: Any
 
 
 def is_name(text: str) -> bool:
@@ -16,11 +29,12 @@ def is_name(text: str) -> bool:
     match = _NAME.fullmatch(text)
     if not match:
         return False
-    return bool(match["marked"]) or not (os.path.exists(text.partition("/")[0]) or _FILE_ENDING.search(text))
+    looks_like_file = match["config"] is None and _FILE_ENDING.search(text)
+    return bool(match["marked"]) or not (os.path.exists(text.partition("/")[0]) or looks_like_file)
 
 
 def find(text: str, wanted: Wanted, piece_bytes: int) -> tuple[list[File], list[Part]]:
-    """The data set's revision, and a part for each of its shards."""
+    """The data set's revision, and a part for each of its shards, or for each run of its image files."""
     import datasets
     from huggingface_hub import HfApi
 
@@ -29,22 +43,58 @@ def find(text: str, wanted: Wanted, piece_bytes: int) -> tuple[list[File], list[
     datasets.disable_progress_bars()
     try:
         revision = HfApi().dataset_info(match["repo"]).sha
-        which = {"name": match["config"] or None, "split": match["split"] or "train", "revision": revision}
         with mock.patch.object(datasets.config, "USE_PARQUET_EXPORT", False):  # it asks a second host, beside the hub
-            dataset = datasets.load_dataset(match["repo"], streaming=True, **which)
+            builder = datasets.load_dataset_builder(match["repo"], match["config"] or None, revision=revision)
+        dataset = builder.as_streaming_dataset(match["split"] or "train")
+        whole = _Shard(dataset._ex_iterable, dataset.features)
+        if builder.name == "imagefolder":  # its rows only name their images, so tasks can share out the fetching
+            _mend_image_folder(whole.examples.kwargs)
+            rows = _rows(whole, wanted)
+            runs = iter(lambda: list(islice(rows, _IMAGES_IN_A_PART)), [])
+            parts = [Part(read, text, piece_bytes, extra=run, continues=i > 0) for i, run in enumerate(runs)]
+        else:
+            builder.config.data_files = None  # or each shard would carry the names of all to its task
+            shards = (whole._replace(examples=examples) for examples in _single_shards(whole.examples))
+            parts = [Part(read, f"{text} shard {i}", piece_bytes, extra=shard) for i, shard in enumerate(shards)]
     except Exception as error:
         raise UsageError(
-            f"{text} is not a path here, and the Hugging Face Hub did not give it as a data set: {error}\n"
+            f"{text} is not a path here, and the Hugging Face Hub did not give it as a data set: {redact(str(error))}\n"
             "A data set is named owner/name, or owner/name:config:split."
         ) from error
-    if dataset.features:
-        dataset = dataset.select_columns(wanted.columns(list(dataset.features))).decode(False)
-    count = dataset.num_shards
-    parts = [Part(read, f"{text} shard {i}", piece_bytes, extra=dataset.shard(count, i)) for i in range(count)]
     return [File(text, 0, str(revision))], parts
 
 
+def _mend_image_folder(found: dict[str, Any]) -> None:
+    # A set, whose order would differ in each process.
+    found["metadata_files"] = sorted(found["metadata_files"], key=str)
+    # Given a zip's own path, the library labels its images by the zip's folder instead of by theirs.
+    found["files"] = tuple((None if inside else path, inside, files) for path, inside, files in found["files"])
+
+
+def _single_shards(examples: Any) -> Iterator[Any]:
+    """By halving, since taking out one shard costs as much as listing them all."""
+    if examples.num_shards == 1:
+        yield examples
+        return
+    for half in range(2):
+        yield from _single_shards(examples.shard_data_sources(2, half))
+
+
+def _rows(shard: _Shard, wanted: Wanted) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    dataset = datasets.IterableDataset(shard.examples, datasets.DatasetInfo(features=shard.features))
+    if shard.features:
+        dataset = dataset.select_columns(wanted.columns(list(shard.features))).decode(False)
+    return iter(dataset)
+
+
 def read(part: Part, wanted: Wanted) -> Rows:
-    for row in part.extra:
+    for row in _rows(part.extra, wanted) if isinstance(part.extra, _Shard) else part.extra:
         part.lines += 1
-        yield part.lines, row
+        try:
+            fetched = hub_images.with_images(row) if "image" in wanted.names else row
+        except BadSample as bad:
+            yield part.lines, bad
+        else:
+            yield part.lines, fetched
