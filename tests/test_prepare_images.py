@@ -1,5 +1,6 @@
 """Image sources, and what scraped sets really hold."""
 
+import errno
 import io
 import json
 import os
@@ -15,7 +16,9 @@ from PIL import Image
 from support import image_bytes, stored
 
 import feedbench
+from actors.prepare.pieces import Wanted
 from actors.prepare.sample import picture
+from actors.prepare.sources.survey import survey
 from actors.workloads import pictures
 from actors.workloads.images import resized_crop
 
@@ -124,6 +127,44 @@ def test_a_bad_image_stops_the_job_or_is_skipped(prepare, files, modality, expec
         prepare(modality)
     manifest = prepare(modality, on_bad_sample="skip").manifest
     assert (manifest.samples, manifest.skipped) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("files", "failing", "source"),
+    [
+        ({"a.txt": "a", "b.txt": "b", "b.jpg": JPEG}, "b.jpg", "in"),
+        ({"a.txt": "a", "b.txt": "b", "b.jpg": JPEG}, "b.txt", "in"),
+        ({"metadata.csv": "file_name,text\na.jpg,a\nb.jpg,b\n", "b.jpg": JPEG}, "metadata.csv", "in"),
+        ({"rows.csv": "file_name,text\na.jpg,a\nb.jpg,b\n", "b.jpg": JPEG}, "b.jpg", "in/rows.csv"),
+    ],
+)
+def test_a_failing_disk_is_never_a_bad_sample(prepare, files, failing, source):
+    write({"a.jpg": JPEG} | files)
+    Path("in", failing).unlink()
+    Path("in", failing).symlink_to("/proc/self/mem")  # reading its first byte gives EIO
+    with pytest.raises(feedbench.UsageError, match=f"cannot read .*{failing}: Input/output error.$"):
+        prepare("image+text", input=source, on_bad_sample="skip")
+    Path("in", failing).unlink()
+    write(files)
+    assert prepare("image+text", input=source, on_bad_sample="skip").manifest.samples == 2
+
+
+@pytest.mark.parametrize("pattern", ["in", "i*/*.jpg"])
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(monkeypatch, pattern):
+    def stale(folder):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), folder)
+
+    write({"a.jpg": JPEG, "a.txt": "a"})
+    monkeypatch.setattr(os, "listdir", stale)
+    with pytest.raises(feedbench.UsageError, match="Stale file handle"):
+        survey([pattern], Wanted("image+text"), "out")
+
+
+def test_a_row_that_names_no_file_is_a_bad_sample(prepare):
+    names = ["a.jpg", "gone.jpg", "a.jpg/b.jpg", ".", "n" * 300, "nul\0.jpg"]
+    write({"a.jpg": JPEG, "rows.jsonl": "\n".join(json.dumps({"file_name": name}) for name in names)})
+    manifest = prepare(input="in/rows.jsonl", on_bad_sample="skip").manifest
+    assert (manifest.samples, manifest.skipped) == (1, 5)
 
 
 def test_images_given_as_text_name_the_modality(prepare):

@@ -1,9 +1,11 @@
 """Text sources, as people really save them."""
 
 import csv
+import glob
 import gzip
 import io
 import json
+import os
 import re
 import tarfile
 from pathlib import Path
@@ -18,7 +20,8 @@ from support import stored, write_jsonl
 
 import feedbench
 from actors.prepare.pieces import File, Wanted
-from actors.prepare.sources import jsonl, streams, survey
+from actors.prepare.sources import delimited as csv_source
+from actors.prepare.sources import jsonl, listing, streams, survey, tars, unpacking
 
 pytestmark = pytest.mark.usefixtures("ray_here")
 
@@ -221,6 +224,91 @@ def test_folders_and_globs_take_each_file_once_and_no_litter(prepare):
         Path("data", name).write_text("litter")
     expected = ["a.jsonl", "b.jsonl", "sub/c.jsonl"]
     assert texts(prepare(None)) == texts(prepare(["data/{a,b}.jsonl", "data/**/*.jsonl"])) == expected
+
+
+def _endless(kind):
+    """Two sound samples about one that is far past a limit of 1 MiB."""
+    large = "x" * (9 << 20)
+    if kind == "parquet":
+        pq.write_table(pa.table({"text": ["a", large, "b"]}), file := io.BytesIO(), compression="zstd")
+        return file.getvalue()
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in ("a", large, "b"))
+    return {"jsonl": lines.encode(), "csv": f"text\na\n{large}\nb\n".encode(), "tar": tar(["a", large, "b"])}[kind]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.zst", "a.csv.gz", "a.tar.zst", "a.parquet"])
+def test_a_sample_past_the_limit_is_never_unpacked_to_the_disk(monkeypatch, name):
+    for module in (unpacking, jsonl, csv_source, tars):
+        monkeypatch.setattr(module, "MAX_SAMPLE_BYTES", 1 << 20)
+    pack = {".gz": gzip.compress, ".zst": zstandard.compress}.get(Path(name).suffix, bytes)
+    Path(name).write_bytes(pack(_endless(name.split(".")[1])))
+    [part] = survey.survey([name], wanted := Wanted("text"), "out").parts
+    unpacking.unpack(part, wanted, copy := str(Path("copy").absolute()))
+    assert (Path(copy).stat().st_size, unpacking.split_copy(part, copy, 100)) == (0, [part])
+    if name != "a.parquet":  # whose rows are measured once they are read
+        first, large, last = (row for _, row in part.reader(part, wanted))
+        assert "larger than the limit" in str(large)
+        assert [row.get("text") or row["txt"].decode() for row in (first, last)] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "expected"),
+    [
+        ("a.jsonl.zst", b"", "line 1: the line is larger than the limit"),
+        ("a.csv.zst", b"", "line 1 is larger than the limit"),
+        ("a.csv.zst", b"text\n", "line 2: the line is larger than the limit"),
+        ("a.tar.zst", b"", "no usable sample"),
+    ],
+)
+def test_a_terabyte_that_never_ends_its_line_is_refused_at_once(prepare, monkeypatch, name, start, expected):
+    monkeypatch.setitem(survey._PIECE_BYTES, "text", 1000)
+    Path(name).write_bytes(zstandard.compress(start) + zstandard.compress(bytes(1 << 24)) * (1 << 16))
+    with pytest.raises(feedbench.UsageError, match=expected):
+        prepare(name)
+
+
+ODD = ["what?", "a::b", "set[1]", "x{1,2}"]
+
+
+@pytest.mark.parametrize("odd", ODD)
+def test_odd_characters_are_ordinary_in_real_names(monkeypatch, tmp_path, odd):
+    for folder in (odd, "whatx", "set1", "x1"):  # with what a glob would take it for
+        for name in (f"{folder}-0.jsonl", f"{folder}-1.jsonl", "a.jsonl"):
+            (path := tmp_path / folder / folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+    monkeypatch.chdir(odd)
+    folder = tmp_path / odd / odd
+    for start in (odd, folder, f"file://{folder}"):
+        assert listing.expand(f"{start}/{odd}-0.jsonl") == [f"{folder}/{odd}-0.jsonl"]
+        for rest in ("*-[01].jsonl", "**/*-?.jsonl", "*-{0..1}.jsonl"):
+            assert listing.expand(f"{start}/{rest}") == [f"{folder}/{odd}-{n}.jsonl" for n in range(2)]
+    assert listing.expand("../*/*/set[1]-*.jsonl") == sorted(
+        map(str, tmp_path.glob("*/*/set[[]1]-*" if odd == "set[1]" else "*/*/set1-*"))
+    )
+
+
+@pytest.mark.parametrize("name", ["clean.jsonl", "commas.csv", "table.parquet", "file.arrow", "long-names.tar.gz"])
+def test_every_kind_is_read_below_odd_names(prepare, monkeypatch, name):
+    (folder := Path(odd := "".join(ODD), odd)).mkdir(parents=True)
+    (folder / f"{odd}{name}").write_bytes(SAVED_AS[name])
+    monkeypatch.chdir(odd)
+    monkeypatch.setitem(survey._PIECE_BYTES, "text", len(SAVED_AS[name]) // 3)
+    prepared = prepare(odd)
+    assert (
+        pq.ParquetFile(io.BytesIO(Path(prepared.shards("parquet")[0]).read_bytes())).read()["text"].to_pylist() == TEXTS
+    )
+
+
+@pytest.mark.parametrize(
+    "pattern", ["*", "*/", "**", "**/*.x", "*/b.x", "a/**/c*", "[ab]/*", "*/.*/*", "l/*", "?/../a/*"]
+)
+def test_globs_match_what_pythons_do(pattern):
+    for name in ("a/b.x", "a/s/c.x", "a/s/t/c.y", "a/.h/d.x", "b/b.x", "top.x"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    Path("l").symlink_to("a")
+    expected = {os.path.abspath(name) for name in glob.glob(f"./{pattern}", recursive=True)}
+    assert listing.expand(pattern) == sorted(expected)
 
 
 def test_a_folder_of_copies_in_several_formats_is_refused(prepare, data_dir):

@@ -1,5 +1,6 @@
 """From a source's row, under whatever names it uses, to the checked fields of a sample."""
 
+import errno
 import os
 import posixpath
 import re
@@ -11,9 +12,10 @@ import numpy as np
 
 from actors.contracts import storage
 from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, Wanted, plain
-from actors.prepare.sources import streams
+from actors.prepare.sources import streams, web
 
 _ABSENT = object()
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _WHOLE_NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|-?\d\.\d+[eE]\+0?\d")  # the second is how numpy.savetxt writes them
 
 
@@ -22,15 +24,39 @@ class ClassName(str):
 
 
 def read_file(path: str) -> bytes:
+    """Only a file that is absent or too large is a bad sample. After any other failure it may well be sound."""
     try:
         remote = storage.is_remote(path)
         with streams.open_raw(path) if remote else open(path, "rb", buffering=0) as file:
             size = getattr(file, "size", None) if remote else os.fstat(file.fileno()).st_size
             if (size or 0) > MAX_SAMPLE_BYTES:
                 raise BadSample(TOO_LARGE)
-            return file.read()
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise BadSample(f"cannot read {posixpath.basename(path)}: {error.strerror or 'no such file'}") from error
+            content = file.read(MAX_SAMPLE_BYTES + 1) if size is None else file.read()
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or error.errno in _NO_SUCH_FILE:
+            raise BadSample(f"cannot read {base_name(path)}: {streams.cause_of(error)}") from error
+        raise streams.cannot_read(path, error) from error
+    if len(content) > MAX_SAMPLE_BYTES:
+        raise BadSample(TOO_LARGE)
+    return content
+
+
+def base_name(path: str) -> str:
+    return web.file_name(path) if web.is_web(path) else posixpath.basename(path)
+
+
+def beside(source: str, name: str) -> str:
+    """Where a file lies that `source` names. A store does not resolve ./ and ../ as a disk does."""
+    name = name.replace("\\", "/")
+    if name.startswith("/") or not storage.is_remote(source):
+        return posixpath.join(posixpath.dirname(source), name)
+    if web.is_web(source):
+        return web.beside(source, name)
+    folder = posixpath.dirname(source)
+    while name.startswith(("./", "../")):
+        step, _, name = name.partition("/")
+        folder = posixpath.dirname(folder) if step == ".." and folder.count("/") > 2 else folder
+    return f"{folder}/{name}"
 
 
 class Fields:
@@ -91,7 +117,9 @@ class Fields:
         if isinstance(value, str):
             if storage.is_remote(value):
                 raise BadSample(f"its field {name!r} is a URL. Download the images first")
-            value = read_file(posixpath.join(posixpath.dirname(source), value.replace("\\", "/")))
+            if "\0" in value:
+                raise BadSample(f"its field {name!r} is not a file's name")
+            value = read_file(beside(source, value))
         if value is _ABSENT:
             raise BadSample(f"no field 'image' or 'file_name'. Its fields are {_listed(row)}")
         if not isinstance(value, bytes):

@@ -17,9 +17,11 @@ import pyarrow as pa
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.contracts.manifest import TokenizerInfo
+from actors.contracts.secrets import redact
 from actors.prepare.arrays import from_bytes, from_numbers
 from actors.prepare.pieces import BadSample, Part, Piece, Place, Wanted
 from actors.prepare.rows import Fields
+from actors.prepare.sources.streams import cause_of
 from actors.prepare.sources.tables import read_arrow, read_parquet
 
 _LONG_DOCUMENT_CHARS = 1 << 20
@@ -43,7 +45,7 @@ class Bad:
     place: Place
     cause: str
     units_before: int
-    whole_file: bool = False  # no later sample can be found, so skipping would lose an unknown number
+    whole_file: bool = False  # reading failed, so skipping would lose sound samples, or an unknown number
 
     def at(self, part: Part, lines_before: int) -> str | None:
         if not isinstance(self.place, int):
@@ -52,12 +54,14 @@ class Bad:
         return f"{unit} {lines_before + self.place}"
 
     def message(self, part: Part, lines_before: int) -> str:
-        return f"{', '.join(filter(None, [part.path, self.at(part, lines_before)]))}: {self.cause.rstrip('.')}."
+        place = redact(part.path), self.at(part, lines_before)
+        return f"{', '.join(filter(None, place))}: {self.cause.rstrip('.')}."
 
     def error(self, part: Part, lines_before: int = 0) -> UsageError:
         message = self.message(part, lines_before)
         if self.whole_file:
-            return UsageError(f"cannot read {message}")
+            names_its_file = self.cause.startswith("cannot read ")
+            return UsageError(f"{self.cause.rstrip('.')}." if names_its_file else f"cannot read {message}")
         return UsageError(f"{message}\nMend it, or pass --on-bad-sample skip to list such samples and go on.")
 
 
@@ -191,7 +195,7 @@ def _rows(piece: Piece, wanted: Wanted) -> Iterator[tuple[int, Place, Mapping[st
             for place, row in part.reader(part, wanted):
                 yield index, place, row
         except Exception as error:  # whatever a parser, a decompressor or a server raises about this file
-            yield index, None, UsageError(str(error) or type(error).__name__)
+            yield index, None, UsageError(cause_of(error))
             return
 
 
@@ -217,7 +221,7 @@ def checked_batches(
             if most_units:  # whether it lies within the limit hangs on an exact count
                 yield from flush()
             spooled.bad.append(Bad(index, _storable(place), _storable(str(error)), collector.units, whole_file))
-            if not reading.skip_bad:
+            if whole_file or not reading.skip_bad:
                 break
         if collector.held_bytes >= collector.batch_bytes:
             yield from flush()

@@ -4,13 +4,15 @@ import io
 import json
 import posixpath
 import unicodedata
+from contextlib import suppress
 from typing import Any
 
-from actors.contracts import storage
 from actors.contracts.errors import UsageError
+from actors.contracts.secrets import redact
 from actors.prepare.pieces import BadSample, File, Part, Rows, Wanted, plain
-from actors.prepare.rows import ClassName, read_file
-from actors.prepare.sources.listing import describe
+from actors.prepare.rows import ClassName, base_name, beside, read_file
+from actors.prepare.sources import web
+from actors.prepare.sources.listing import describe, names_in
 
 IMAGE_ENDINGS = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
@@ -27,14 +29,14 @@ def looks_like_image(first_bytes: bytes) -> bool:
 
 
 def is_metadata(path: str) -> bool:
-    return posixpath.basename(path).lower().partition(".")[0] in _METADATA_NAMES
+    return base_name(path).lower().partition(".")[0] in _METADATA_NAMES
 
 
 def parts_of(images: list[File], metadata: list[Part], wanted: Wanted) -> tuple[list[File], list[Part]]:
     """A part for each image, carrying its label or caption, and the caption files that will be read."""
     if not metadata and wanted.modality == "image+text":
         return _with_caption_files(images)
-    folders = [image.path.rpartition("/")[0] for image in images]
+    folders = [_without_query(image.path).rpartition("/")[0] for image in images]
     root = posixpath.commonprefix([f"{folder}/" for folder in set(folders)]).rpartition("/")[0]
     # "labels" yields to any other name for it.
     classes = {folder: {"labels": _class_of(folder.removeprefix(root))} for folder in set(folders)}
@@ -45,7 +47,7 @@ def parts_of(images: list[File], metadata: list[Part], wanted: Wanted) -> tuple[
         if not metadata:
             fields = classes[folder]
         elif (fields := described.pop(_key(image.path), None)) is None:
-            fields = BadSample(f"{posixpath.basename(metadata[0].path)} has no row for it")
+            fields = BadSample(f"{base_name(metadata[0].path)} has no row for it")
         elif not isinstance(fields, BadSample):
             fields = classes[folder] | fields
         parts.append(Part(read, image.path, image.size, extra=fields))
@@ -56,13 +58,17 @@ def parts_of(images: list[File], metadata: list[Part], wanted: Wanted) -> tuple[
     return [], parts
 
 
+def _without_query(path: str) -> str:
+    return path.partition("?")[0] if web.is_web(path) else path
+
+
 def _class_of(folder: str) -> ClassName:
     return ClassName(next((name for name in folder.split("/") if name and name.lower() not in _SPLITS), ""))
 
 
 def _key(path: str) -> str:
     """macOS stores accents apart from their letters, and Windows writes backslashes."""
-    protocol, mark, rest = path.rpartition("://")
+    protocol, mark, rest = _without_query(path).rpartition("://")
     return unicodedata.normalize("NFC", protocol + mark + posixpath.normpath(rest.replace("\\", "/")))
 
 
@@ -70,14 +76,15 @@ def _read_metadata(metadata: list[Part], wanted: Wanted) -> dict[str, Any]:
     """Each image's row, by the image's path. Of several rows for one image, such as five captions, the first."""
     described: dict[str, Any] = {}
     for part in metadata:
+        shown = _without_query(part.path)
         for place, row in part.reader(part, wanted):
             if isinstance(row, BadSample):
-                described[f"{part.path}, line {place}"] = row
+                described[f"{shown}, line {place}"] = row
             elif name := _take_file_name(fields := dict(row), wanted):
-                path = name if name.startswith("/") else f"{posixpath.dirname(part.path)}/{name}"
+                path = beside(part.path, name)
                 described.setdefault(_key(path), {key: fields[key] for key in wanted.columns(list(fields))})
             else:
-                described[f"{part.path}, line {place}"] = BadSample(f"no file_name among its fields {', '.join(row)}")
+                described[f"{shown}, line {place}"] = BadSample(f"no file_name among its fields {', '.join(row)}")
     return described
 
 
@@ -91,22 +98,34 @@ def _with_caption_files(images: list[File]) -> tuple[list[File], list[Part]]:
     names: dict[str, dict[str, str]] = {}
     captions, parts = [], []
     for image in images:
-        folder, name = posixpath.split(image.path)
-        if folder not in names:
-            names[folder] = {sibling.lower(): sibling for sibling in reversed(storage.children(folder))}
-        stems = (posixpath.splitext(name)[0], name)
-        tried = [f"{stem}{ending}".lower() for ending in _CAPTION_ENDINGS for stem in stems]
-        caption = next((f"{folder}/{names[folder][name]}" for name in tried if name in names[folder]), None)
+        stems = (posixpath.splitext(name := base_name(image.path))[0], name)
+        tried = [f"{stem}{ending}" for ending in _CAPTION_ENDINGS for stem in stems]
+        if web.is_web(image.path):
+            caption = _first_on_web(image.path, tried)
+        else:
+            if (folder := posixpath.dirname(image.path)) not in names:
+                names[folder] = {sibling.lower(): sibling for sibling in reversed(names_in(folder))}
+            found = next(filter(None, (names[folder].get(name.lower()) for name in tried)), None)
+            caption = describe(f"{folder}/{found}") if found else None
         if caption:
-            captions.append(describe(caption))
+            captions.append(caption)
         missing = BadSample(f"it has no caption: neither {stems[0]}.txt beside it nor a metadata file")
-        parts.append(Part(read, image.path, image.size, extra=caption or missing))
+        parts.append(Part(read, image.path, image.size, extra=caption.path if caption else missing))
     if not captions:
         raise UsageError(
-            f"{posixpath.dirname(images[0].path)} has images but no captions. Put a .txt beside each image, "
-            "or add a metadata.csv or metadata.jsonl with file_name and text, or use --modality images."
+            f"{redact(posixpath.dirname(_without_query(images[0].path)))} has images but no captions. "
+            "Put a .txt beside each image, or add a metadata.csv or metadata.jsonl with file_name and text, "
+            "or use --modality images."
         )
     return captions, parts
+
+
+def _first_on_web(url: str, names: list[str]) -> File | None:
+    """A web server lists no folder, so each name is asked for."""
+    for name in names:
+        with suppress(FileNotFoundError):
+            return describe(web.beside(url, name))
+    return None
 
 
 def read(part: Part, wanted: Wanted) -> Rows:
@@ -126,6 +145,4 @@ def _caption(path: str) -> dict[str, Any]:
         text = io.TextIOWrapper(io.BytesIO(read_file(path)), "utf-8-sig").read().strip()
         return dict(json.loads(text)) if path.lower().endswith(".json") else {"text": text}
     except (ValueError, TypeError) as error:
-        raise BadSample(
-            f"its caption {posixpath.basename(path)} is not UTF-8 text or a JSON object: {error}"
-        ) from error
+        raise BadSample(f"its caption {base_name(path)} is not UTF-8 text or a JSON object: {error}") from error

@@ -1,6 +1,5 @@
 """From what the user typed to files."""
 
-import glob
 import os
 import stat
 import uuid
@@ -12,7 +11,7 @@ from braceexpand import braceexpand
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.prepare.pieces import File
-from actors.prepare.sources import streams
+from actors.prepare.sources import patterns, web
 
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r", "__pycache__"}
 
@@ -24,30 +23,38 @@ def is_litter(name: str) -> bool:
 
 def expand(pattern: str) -> list[str]:
     """The paths that a path, a glob or a {000..009} range names. Each one exists."""
+    if web.is_web(pattern):
+        return list(braceexpand(pattern, escape=False))
     location = storage.absolute(pattern)
-    fs = storage.filesystem(location)
-    if streams.is_web(location):
-        return list(braceexpand(location))
-    if fs.exists(location):  # brackets and braces are ordinary characters in a real name
+    if storage.exists(location):
         return [location]
     paths = []
-    for variant in braceexpand(pattern, escape=False):
-        if storage.is_remote(variant):
-            found = [fs.unstrip_protocol(name) for name in fs.glob(variant)]
-        else:
-            found = [os.path.abspath(name) for name in glob.glob(os.path.expanduser(variant), recursive=True)]
-        found = sorted(name for name in found if not is_litter(os.path.basename(name)))
+    for variant in patterns.variants(location):
+        found = [name for name in patterns.matches(variant) if not is_litter(os.path.basename(name))]
+        if pattern.endswith("/"):
+            found = list(filter(is_folder, found))
         if not found:
-            raise UsageError(f"--input {variant}: no such file or folder.")
+            raise UsageError(f"--input {pattern if variant == location else variant}: no such file or folder.")
         paths += found
     return paths
 
 
 def is_folder(path: str) -> bool:
-    return not streams.is_web(path) and storage.filesystem(path).isdir(path)
+    if web.is_web(path):
+        return False
+    fs = storage.filesystem(path)
+    return fs.isdir(path) or fs.info(path)["type"] == "directory"  # on S3, one with nothing but its marker
+
+
+def names_in(folder: str) -> list[str]:
+    """Sorted. fsspec would take a local folder that fails to be read for an empty one."""
+    return storage.children(folder) if storage.is_remote(folder) else sorted(os.listdir(folder))
 
 
 def describe(path: str) -> File:
+    if web.is_web(path):
+        with web.Download(path) as download:  # a GET, since a URL that is signed for that may refuse a HEAD
+            return _remote(path, {"size": download.size, "ETag": download.version})
     if storage.is_remote(path):
         return _remote(path, storage.filesystem(path).info(path))
     status = os.stat(path)
@@ -66,7 +73,11 @@ def walk(folder: str, leave_out: str) -> list[File]:
     if not storage.is_remote(folder):
         return sorted(_walk_local(folder, (os.path.realpath(leave_out), os.path.realpath(folder))))
     fs = storage.filesystem(folder)
-    files = [_remote(fs.unstrip_protocol(name), info) for name, info in fs.find(folder, detail=True).items()]
+    files = [
+        _remote(fs.unstrip_protocol(name), info)
+        for name, info in fs.find(folder, detail=True).items()
+        if info["type"] != "directory" and not name.endswith("/")  # a folder's marker
+    ]
     inside = folder.startswith(f"{leave_out}/")
     return sorted(
         file

@@ -11,19 +11,30 @@ import zstandard
 from isal import igzip
 
 from actors.contracts import storage
+from actors.contracts.errors import UsageError
+from actors.contracts.secrets import redact
 from actors.prepare.pieces import File, Part, Reader, parts_between
+from actors.prepare.sources.web import Download, NotOnServer, is_web
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _BUFFER_BYTES = 1 << 20
 
 
-def is_web(path: str) -> bool:
-    return path.startswith(("http://", "https://"))
-
-
 def open_raw(path: str) -> IO[bytes]:
     # Not every web server serves ranges, so a web file is one stream.
-    return storage.filesystem(path).open(path, "rb", block_size=0) if is_web(path) else storage.open_stream(path)
+    return io.BufferedReader(Download(path), 1 << 16) if is_web(path) else storage.open_stream(path)
+
+
+def cause_of(error: Exception) -> str:
+    if isinstance(error, UsageError):
+        return str(error)
+    if isinstance(error, FileNotFoundError) and not isinstance(error, NotOnServer):
+        return "no such file"
+    return storage.explain(error).rstrip(".")
+
+
+def cannot_read(path: str, error: Exception) -> UsageError:
+    return UsageError(f"cannot read {redact(str(path))}: {cause_of(error)}.")
 
 
 def head(path: str) -> bytes:

@@ -5,12 +5,12 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
+from actors.contracts.secrets import redact
 from actors.prepare.pieces import File, Part, Wanted
-from actors.prepare.sources import delimited, folders, hub, jsonl, listing, mds, streams, tables, tars
+from actors.prepare.sources import delimited, folders, hub, jsonl, listing, mds, streams, tables, tars, web
 
 _SPLITTERS: dict[str, Callable[[File, int], list[Part]]] = {
     "JSON Lines": jsonl.split,
@@ -69,7 +69,7 @@ def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
 
     images = [file for file, kind in chosen.items() if kind == "image"]
     if images and "image" not in wanted.names:
-        raise UsageError(f"{images[0].path} is an image. Use --modality images or --modality image+text.")
+        raise UsageError(f"{redact(images[0].path)} is an image. Use --modality images or --modality image+text.")
     metadata: list[Part] = []
     for file, kind in chosen.items():
         if kind in _SPLITTERS:
@@ -82,7 +82,7 @@ def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
         try:
             captions, pictures = folders.parts_of(images, metadata, wanted)
         except Exception as error:
-            raise unreadable(metadata[0].path, error) if metadata else error from error
+            raise unreadable(metadata[0].path if metadata else images[0].path, error) from error
         found.files += captions
         parts += pictures
     return found
@@ -90,13 +90,12 @@ def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
 
 def unreadable(name: str, error: Exception) -> UsageError:
     if isinstance(error, UsageError):
-        return error if str(error).endswith(".") else UsageError(f"{name}: {error}.")
-    cause = "no such file" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__
-    return UsageError(f"cannot read {name}: {cause}.")
+        return error if str(error).endswith(".") else UsageError(f"{redact(name)}: {error}.")
+    return streams.cannot_read(getattr(error, "filename", None) or name, error)
 
 
 def _kind_by_name(path: str) -> str | None:
-    name = (urlsplit(path).path if streams.is_web(path) else path).lower()
+    name = (web.file_name(path) if web.is_web(path) else path).lower()
     stem, ending = posixpath.splitext(name)
     return _KINDS.get(posixpath.splitext(stem)[1] if ending in _COMPRESSED_ENDINGS else ending)
 
@@ -116,11 +115,12 @@ def _kind_of_named(path: str) -> str:
         return "tar"
     if first.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{"):
         return "JSON Lines"
-    if kind and any(map(storage.exists, (posixpath.splitext(path)[0] + e for e in folders.IMAGE_ENDINGS))):
+    images = (posixpath.splitext(path)[0] + ending for ending in folders.IMAGE_ENDINGS)
+    if kind and not web.is_web(path) and any(map(storage.exists, images)):
         return "notes"  # a caption that a glob took along with its image
     if b"\t" in first.partition(b"\n")[0]:
         return "CSV"
-    raise UsageError(f"{path} is not JSON Lines, CSV, TSV, Parquet, Arrow, tar, MDS or an image.")
+    raise UsageError(f"{redact(path)} is not JSON Lines, CSV, TSV, Parquet, Arrow, tar, MDS or an image.")
 
 
 def _choose(folder: str, files: list[File], wanted: Wanted, notes: list[str]) -> dict[File, str]:

@@ -10,14 +10,14 @@ import pyarrow.parquet as pq
 
 from actors.contracts import storage
 from actors.prepare.pieces import File, Part, Rows, Wanted, parts_between, runs
-from actors.prepare.sources import streams
+from actors.prepare.sources import streams, web
 
 _BATCH_BYTES = 4 << 20
 
 
 def split_parquet(file: File, piece_bytes: int) -> list[Part]:
     """Runs of row groups, weighed as they are once unpacked."""
-    if file.size <= piece_bytes or streams.is_web(file.path):
+    if file.size <= piece_bytes or web.is_web(file.path):
         return [Part(read_parquet, file.path, file.size)]
     with streams.open_seekable(file.path) as source:
         facts = pq.read_metadata(source)
