@@ -36,7 +36,7 @@ class Passes:
         self._job, self._staging, self._found, self._reading = job, staging, found, reading
         self._seq_len = job.seq_len if job.modality == "tokens" else None
         self._most_units = job.limit and job.limit * (self._seq_len or 1)
-        self._workers = Workers(staging.work, [file.path for file in found.files[:1]])
+        self._workers = Workers(staging.work, [file.path for file in found.files[:1]], job.node_timeout)
         self._spools: dict[str, Spooled] = {}
         self._labels: set[str] = set()
         self._skipped: list[dict[str, Any]] = []
@@ -139,7 +139,7 @@ class Passes:
 
         import ray
 
-        writing = ray.put(Writing(new, formats, self._seq_len, classes))
+        writing = ray.put(Writing(new, formats, self._seq_len, classes, len(sizes)))
         calls: Iterator[tuple[Any, ...]] = ((work, shard, writing) for shard in cut_shards(sizes, spools, per_sample))
         if self._is_counted:
             calls = ((*call, self._files_of(call[1]), self._reading) for call in calls)

@@ -16,3 +16,4 @@ FIELDS: dict[Modality, tuple[str, ...]] = {
     "image+text": ("id", "image", "text"),
 }
 TAR_MEMBERS = {"text": "txt", "tokens": "npy", "image": "jpg", "label": "cls"}
+SHARD_COUNT = b"feedbench.shards"  # in an Arrow shard's metadata, for a folder that is copied without its manifest

@@ -39,6 +39,7 @@ class Writing:
     formats: list[Format]
     seq_len: int | None
     classes: list[str] | None
+    shards: int
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writin
     with storage.writable(writing.folder) as folder:
         for name in writing.formats:
             (folder / name).mkdir(exist_ok=True)
-        writers = {name: WRITERS[name](folder / name, shard.index, shard.samples) for name in writing.formats}
+        writers = {
+            name: WRITERS[name](folder / name, shard.index, shard.samples, writing.shards) for name in writing.formats
+        }
         for batch in _samples(shard, batches, writing):
             for writer in writers.values():
                 writer.write(batch)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import as_strided
 
 from actors.contracts.errors import UsageError
+from actors.contracts.names import SHARD_COUNT
 from actors.loaders.exact.files import REMEDY, advise, are_prepared, map_files
 
 _MOST_PADDING_BYTES = 63  # that Arrow writes after a column's last value
@@ -88,6 +89,9 @@ class Store:
             advise(buffer, mmap.MADV_NORMAL)
         if not self._batches:
             raise UsageError(f"{files[0].parent} holds no rows.")
+        written = int((self._batches[0].schema.metadata or {}).get(SHARD_COUNT, 0))
+        if self._numbered and len(files) < written:
+            raise UsageError(f"{files[0].parent} has {len(files)} of its {written} shards: some are missing. {REMEDY}")
         self._firsts = np.array(firsts)
         self.rows, self.bytes = firsts[-1], sum(buffer.size for buffer in buffers)
         if expected and expected != (self.rows, self.bytes):

@@ -17,8 +17,8 @@ _MOST_BUFFERS = 1024  # that one writev() takes
 class Writer(ABC):
     """Writes one shard."""
 
-    def __init__(self, folder: Path, shard: int, samples: int) -> None:
-        self.folder, self.shard, self.samples = folder, shard, samples
+    def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1) -> None:
+        self.folder, self.shard, self.samples, self.shards = folder, shard, samples, shards
         self.files: list[Path] = []
 
     def new_file(self, name: str) -> Path:

@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from actors.contracts.names import SHARD_COUNT
 from actors.prepare.formats.base import Writer
 
 
@@ -30,4 +31,5 @@ class ParquetWriter(_ColumnarWriter):
 
 class ArrowWriter(_ColumnarWriter):
     def open(self, schema: pa.Schema) -> Any:
-        return pa.ipc.new_file(str(self.new_file(f"shard-{self.shard:06d}.arrow")), schema)
+        path = self.new_file(f"shard-{self.shard:06d}.arrow")
+        return pa.ipc.new_file(str(path), schema.with_metadata({SHARD_COUNT: str(self.shards)}))

@@ -52,8 +52,8 @@ def _write_columns(path: Path, table: pa.Table) -> int:
 class LitDataWriter(Writer):
     """A chunk begins with its number of samples, so its batches are held until that is known."""
 
-    def __init__(self, folder: Path, shard: int, samples: int) -> None:
-        super().__init__(folder, shard, samples)
+    def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1) -> None:
+        super().__init__(folder, shard, samples, shards)
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = 0
         self._index: dict[str, Any] = {"chunks": []}

@@ -46,8 +46,8 @@ def _as_text(numbers: pa.Array) -> pa.Array:
 
 
 class TarWriter(Writer):
-    def __init__(self, folder: Path, shard: int, samples: int) -> None:
-        super().__init__(folder, shard, samples)
+    def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1) -> None:
+        super().__init__(folder, shard, samples, shards)
         self._file = self.new_file(f"shard-{shard:06d}.tar").open("wb", buffering=0)
 
     def write(self, batch: pa.RecordBatch) -> None:
