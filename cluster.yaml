@@ -1,5 +1,5 @@
 # A Ray cluster on AWS: a CPU head, and GPU workers that a sweep starts and lets go. See docs/cluster.md.
-# Replace each CHANGE_ME, then from this folder:
+# Make the two instance profiles that it describes, replace each CHANGE_ME, then from this folder:
 #
 #   ray get-auth-token --generate
 #   ray up cluster.yaml
@@ -25,11 +25,12 @@ docker:
   run_options:
     - --ulimit nofile=65536:65536
     - --env RAY_AUTH_MODE=token
+    - --env RAY_memory_monitor_refresh_ms=0  # or Ray kills a node's warm workers for what one loader allocates
     - --env FEEDBENCH_HOME=/mnt/shared/feedbench  # where a job's relative --output-dir and --data-dir lead
     - --volume /mnt/shared:/mnt/shared
   # DataLoader workers and Ray's object store both live in shared memory.
   head_run_options: [--shm-size=8g]
-  worker_run_options: [--shm-size=96g]
+  worker_run_options: [--shm-size=96g, --gpus=all]
 
 head_node_type: head
 available_node_types:
@@ -38,6 +39,11 @@ available_node_types:
     max_workers: 0
     node_config:
       InstanceType: m6i.2xlarge
+      # With none named, Ray takes an Ubuntu 18.04 image, whose driver is too old for torch. This prints a current one:
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
+      ImageId: ami-CHANGE_ME
+      IamInstanceProfile: {Name: feedbench-head}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   gpu:
@@ -46,6 +52,8 @@ available_node_types:
     max_workers: 4
     node_config:
       InstanceType: g5.12xlarge
+      ImageId: ami-CHANGE_ME  # the head's
+      IamInstanceProfile: {Name: feedbench-worker}  # Ray gives a worker none, and so no way into S3
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from actors.loaders.exact.loader import ArrowLoader
     from analysis.results import Results
     from orchestrator.api import audit, compare, load_results, prepare, report, run, tune
+    from orchestrator.doctor import doctor
     from orchestrator.testing import DeliveryError, assert_delivery
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "audit",
     "compare",
     "declare",
+    "doctor",
     "load_results",
     "main",
     "prepare",
@@ -42,6 +44,7 @@ _HOMES = {
     "LoaderContext": "actors.contracts.context",
     "declare": "actors.contracts.context",
     "UsageError": "actors.contracts.errors",
+    "doctor": "orchestrator.doctor",
     "DeliveryError": "orchestrator.testing",
     "assert_delivery": "orchestrator.testing",
 }
@@ -99,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed = cli.parse(arguments)
         from orchestrator import commands
 
-        return commands.dispatch(parsed)
+        return commands.dispatch(parsed, sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:
         return 130
 

@@ -12,6 +12,7 @@ from analysis.diagnosis import Diagnosis
 from analysis.resources import over
 from analysis.statistics import interval
 from analysis.trials import Trial
+from analysis.unfinished import NEVER_RAN
 
 FIGURES = (
     *("samples_per_sec", "unique_samples_per_sec", "steady_samples_per_sec", "data_stall_pct", "accelerator_util_pct"),
@@ -84,7 +85,10 @@ class CellResult:
 def cell_results(trials: list[Trial], order: list[Cell], repeats: int) -> list[CellResult]:
     """In the grid's order. Repeats on different hardware make different results, and so do a tuner's first looks."""
     groups: dict[str, dict[Any, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+    finished = {(trial.cell.name, trial.screening) for trial in trials if not trial.unfinished}
     for trial in sorted(trials, key=lambda trial: (trial.screening, trial.repeat)):
+        if trial.unfinished and (trial.cell.name, trial.screening) in finished:
+            continue  # a repeat that the cluster lost says nothing against the others
         if not (trial.screening and trial.cell.name in groups):
             groups[trial.cell.name][trial.hardware].append(trial)
     results = []
@@ -97,9 +101,16 @@ def cell_results(trials: list[Trial], order: list[Cell], repeats: int) -> list[C
     return results
 
 
+def never_run(cell: Cell) -> CellResult:
+    """For the table's sake, a row with nothing in it."""
+    trial = Trial(cell, 0, False, "", 0, "", None, NEVER_RAN, unfinished=True)
+    return CellResult(cell, [], trial, error=NEVER_RAN, marks=["missing"])
+
+
 def _result(cell: Cell, trials: list[Trial], repeats: int) -> CellResult:
     if failed := [trial for trial in trials if trial.error]:
-        return CellResult(cell, trials, failed[0], error=failed[0].error, marks=["failed"])
+        lost = ["missing"] if failed[0].unfinished else []
+        return CellResult(cell, trials, failed[0], error=failed[0].error, marks=["failed", *lost])
     by_speed = sorted(trials, key=lambda trial: trial.figures.get("samples_per_sec") or 0)
     result = CellResult(cell, trials, by_speed[(len(trials) - 1) // 2])
     result.figures = {name: over(median, (trial.figures.get(name) for trial in trials)) for name in FIGURES}
@@ -112,6 +123,7 @@ def _result(cell: Cell, trials: list[Trial], repeats: int) -> CellResult:
     marks = {
         "short": any(trial.short_window for trial in trials),
         "noisy": len(result.rates) > 1 and stdev(result.rates) > _NOISY * fmean(result.rates),
+        "shared": any(trial.shared_nodes for trial in trials),
         "screened": trials[0].screening,
         "incomplete": len(trials) < repeats and not trials[0].screening,
     }

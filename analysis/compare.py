@@ -115,6 +115,8 @@ def compare(old: Results, new: Results) -> Comparison:
         change = Change(after.cell.name, "not timed", before.rate or None, after.rate or None)
         if obstacle := _obstacle(old, new, before, after):
             change.outcome, change.detail = "not comparable", obstacle
+        elif "missing" in after.marks:
+            change.outcome, change.detail = "cannot tell", f"the new run lacks it: {after.error}"
         elif after.error and not before.error:
             change.outcome, change.detail = "failed", after.error
         elif before.error:

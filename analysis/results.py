@@ -5,13 +5,14 @@ from typing import Any
 
 from actors.contracts.record import RunRecord
 from analysis.advice import Advice, recommendation, subject_of
-from analysis.cells import CellResult, cell_results
+from analysis.cells import CellResult, cell_results, never_run
 from analysis.export import frame
 from analysis.ranking import Contest, rank
 from analysis.scripts import script
 from analysis.search import choose
-from analysis.text import count
+from analysis.text import listed
 from analysis.trials import Trial
+from analysis.unfinished import missing_trials
 
 
 class Results:
@@ -25,6 +26,9 @@ class Results:
         self.contests = rank(self.results)
         if run.command == "tune":
             self.contests = self._finals()
+        self.missing = missing_trials(run, trials)
+        tried = {result.cell.name for result in self.results}
+        self.never_run = [never_run(cell) for cell in run.cells if cell.name not in tried and run.command != "tune"]
         self.advice = [self._advice(contest) for contest in self.contests]
 
     @property
@@ -34,8 +38,6 @@ class Results:
     @property
     def notes(self) -> list[str]:
         notes = list(self.run.notes)
-        if self.run.command != "tune" and (left := len(self.run.cells) - len({r.cell.name for r in self.results})):
-            notes.append(f"{count(left, 'cell')} of {len(self.run.cells)} never ran. Finish the run with --resume.")
         cold = [r.figures["resident_fraction"] or 0 for r in self.results if self.run.job.get("cache") == "cold"]
         if max(cold, default=0) > 0.1:
             notes.append(f"The cache was not cold: up to {max(cold):.0%} of the data stayed in memory, as on tmpfs.")
@@ -51,6 +53,8 @@ class Results:
             "recommendations": [vars(advice) for advice in self.advice],
             "datasets": {name: info.model_dump() for name, info in self.run.datasets.items()},
             "notes": self.notes,
+            "missing": [vars(missing) for missing in self.missing],
+            "resume_command": self.run.resume_command if self.missing else None,
         }
 
     def frame(self) -> Any:
@@ -66,6 +70,10 @@ class Results:
     def _advice(self, contest: Contest) -> Advice:
         winner, job, tuned = contest.winner, self.run.job, self.run.command == "tune"
         subject = subject_of(contest, with_hardware=len({c.cells[0].typical.hardware for c in self.contests}) > 1)
+        if rivals := self._unmeasured_rivals(contest):
+            for result in contest.cells:
+                result.recommended = False
+            return Advice(subject, None, None, f"No recommendation yet: {listed(rivals, 3)} must be measured first.")
         text = recommendation(contest, self.label, tuned)
         if not winner:
             return Advice(subject, None, None, text)
@@ -79,6 +87,17 @@ class Results:
             winner.diagnosis.message if winner.diagnosis else None,
             source,
         )
+
+    def _unmeasured_rivals(self, contest: Contest) -> list[str]:
+        """The cells that would compete here, and have no result through no fault of their own."""
+        cell, any_batch_size = contest.cells[0].cell, self.run.command == "tune"
+        return [
+            rival.cell.name
+            for rival in (*self.results, *self.never_run)
+            if "missing" in rival.marks
+            and (rival.cell.dataset, rival.cell.ranks) == (cell.dataset, cell.ranks)
+            and (any_batch_size or rival.cell.batch_size == cell.batch_size)
+        ]
 
     def _finals(self) -> list[Contest]:
         """A tuner searches over batch sizes too, so it has one contest for each data set and number of ranks."""

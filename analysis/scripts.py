@@ -87,6 +87,7 @@ def script(cell: Cell, data: DatasetInfo, shuffle: bool, drop_last: bool, seed: 
             lines = [
                 *_UNLOCKED.splitlines() * unlocked,
                 f"dataset = {_call('Local' if unlocked else 'StreamingDataset', *place, **order, **own)}",
+                *["dataset.streams[0]._downloader.clean_up()  # or forked workers share its connection"] * remote,
                 f"return {_call('StreamingDataLoader', 'dataset', 'collate_fn=collate', **dropping)}",
             ]
         case "ray":

@@ -1,6 +1,7 @@
 """The closing table."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -11,16 +12,20 @@ from rich.text import Text
 
 from analysis.cells import CellResult
 from analysis.compare import Comparison
+from analysis.health.check import Check
 from analysis.results import Results
-from analysis.text import listed, printable
+from analysis.text import count, listed, printable
+from analysis.unfinished import Missing
 
-_STYLES = {"pass": "green", "warn": "yellow", "fail": "red", "failed": "red", "unchecked": "dim"}
+_STYLES = {"pass": "green", "warn": "yellow", "fail": "red", "failed": "red", "unchecked": "dim", "skip": "dim"}
 WORDS = ("#", "loader", "data", "bound by", "audit", "")  # the other columns hold numbers
 MARKS = {
     "short": "short: the window could not outlast the prefetch queues, so it is not ranked",
     "noisy": "noisy: the repeats vary by more than 10%",
     "screened": "screened: one short look, not confirmed",
-    "incomplete": "incomplete: some repeats never ran",
+    "shared": "shared: another job's tasks were on its nodes, and may have slowed it",
+    "incomplete": "incomplete: some repeats are missing",
+    "missing": "missing: no repeat has a result, through no fault of the loader's",
 }
 
 
@@ -55,7 +60,8 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
         "batch": lambda result: str(result.cell.batch_size),
         "workers": lambda result: str(result.cell.num_workers),
     }
-    if any(result.cell.ranks > 1 for result in results.results):
+    rows = in_reading_order(results)
+    if any(result.cell.ranks > 1 for result in rows):
         shown["ranks"] = lambda result: str(result.cell.ranks)
     if results.run.command == "audit":
         shown |= {name: total(name) for name in ("delivered", "duplicates", "missing")}
@@ -75,21 +81,21 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
         }
     shown |= {
         "shuffle": lambda result: number(result.shuffle_score, ".2f"),
-        "audit": lambda result: "failed" if result.error else result.verdict,
+        "audit": lambda result: "-" if "missing" in result.marks else "failed" if result.error else result.verdict,
         "": lambda result: " ".join(mark for mark in result.marks if mark in MARKS) or "-",
     }
-    return {name: show for name, show in shown.items() if any(show(result) != "-" for result in results.results)}
+    return {name: show for name, show in shown.items() if any(show(result) != "-" for result in rows)}
 
 
 def in_reading_order(results: Results) -> list[CellResult]:
     """Cells that compete stand together, fastest first."""
-    datasets = list(dict.fromkeys(result.cell.dataset for result in results.results))
+    datasets = list(dict.fromkeys(cell.dataset for cell in results.run.cells))
 
     def order(result: CellResult) -> tuple[float, ...]:
         cell = result.cell
         return datasets.index(cell.dataset), cell.ranks, cell.batch_size, result.place or float("inf"), -result.rate
 
-    return sorted(results.results, key=order)
+    return sorted([*results.results, *results.never_run], key=order)
 
 
 def _blank_table(headings: dict[str, Any]) -> Table:
@@ -110,7 +116,7 @@ def table(results: Results) -> Table:
         group = here
         cells = {name: show(result) for name, show in shown.items()}
         row = [
-            _text(text if name or text != "-" else "", _STYLES[text] if name == "audit" else "")
+            _text(text if name or text != "-" else "", _STYLES.get(text, "") if name == "audit" else "")
             for name, text in cells.items()
         ]
         drawn.add_row(*row, style="bold" if result.recommended else None)
@@ -122,19 +128,33 @@ def problems(results: Results) -> dict[tuple[str, str, str], list[str]]:
     said: dict[tuple[str, str, str], list[str]] = {}
     for result in in_reading_order(results):
         entries: list[tuple[str, str, str]] = [(f.severity, f.kind, f.message) for f in result.findings]
-        for entry in [("failed", "error", result.error)] if result.error else entries:
+        if result.error and "missing" not in result.marks:
+            entries = [("failed", "error", result.error)]
+        for entry in entries:
             said.setdefault(entry, []).append(result.cell.name)
     return dict(sorted(said.items(), key=lambda item: ["failed", "fail", "warn"].index(item[0][0])))
 
 
 def small_print(results: Results) -> list[str]:
-    lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in results.results)]
+    rows = in_reading_order(results)
+    lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in rows)]
     skipped: dict[str, dict[str, None]] = {}
     for result in results.results * (results.run.command == "audit"):
         for kind, reason in result.typical.audit.skipped.items():
             skipped.setdefault(reason, {})[kind] = None
     lines += [f"not checked: {', '.join(kinds)} ({reason})" for reason, kinds in skipped.items()]
     return lines + [f"note: {note}" for note in results.notes]
+
+
+def what_is_missing(results: Results) -> list[str]:
+    """A line for each cause."""
+    by_cause: dict[str, list[Missing]] = {}
+    for missing in results.missing:
+        by_cause.setdefault(missing.cause, []).append(missing)
+    return [
+        f"{count(sum(each.trials for each in group), 'trial')} of {listed((each.cell for each in group), 3)}: {cause}"
+        for cause, group in by_cause.items()
+    ]
 
 
 def _indented(text: str, by: int) -> Padding:
@@ -153,6 +173,24 @@ def remarks(results: Results) -> Iterator[RenderableType]:
         yield from (_indented(text, 2) for text in (advice.text, advice.diagnosis) if text)
         if advice.script:
             yield Text(f"\n```python\n{printable(advice.script)}```", no_wrap=True)
+    if results.missing:
+        yield _text("\nMissing", "bold yellow")
+        yield from (_indented(line, 2) for line in what_is_missing(results))
+        if results.run.command != "tune":
+            yield Text(printable(f"To finish the run: {results.run.resume_command or 'add --resume'}"), no_wrap=True)
+
+
+def health(checks: list[Check]) -> Iterator[RenderableType]:
+    """Nodes that say the same say it once. A remedy is never folded, since it may be a command to copy."""
+    nodes: dict[Check, list[str | None]] = {}
+    for check in checks:
+        nodes.setdefault(replace(check, node=None), []).append(check.node)
+    for check, places in nodes.items():
+        where = (printable(f"  [{listed(places, 3)}]"), "dim") if all(places) else ""
+        line = (check.status, _STYLES[check.status]), f"  {check.name:<10}  ", printable(check.message), where
+        yield Text.assemble(*line, no_wrap=True)
+        if check.remedy:
+            yield Text(printable(f"{'':<18}{check.remedy}"), "bold", no_wrap=True)
 
 
 def comparison(changes: Comparison) -> Iterator[RenderableType]:

@@ -32,6 +32,7 @@ class Trial:
     figures: dict[str, float | None] = field(default_factory=dict)
     epochs: list[dict[str, Any]] = field(default_factory=list)
     short_window: bool = False
+    shared_nodes: bool = False  # with another job's tasks
     cut: bool = False  # by a tuner, for being slow
     diagnosis: Diagnosis | None = None
     step_ms: list[float] = field(default_factory=list)
@@ -56,6 +57,7 @@ def summarise(record: TrialRecord) -> Trial:
         record.error,
         record.unfinished,
         record.log * bool(record.error),
+        shared_nodes=record.foreign_cpus > 0,
     )
     if record.nodes:
         first = record.nodes[0].hardware

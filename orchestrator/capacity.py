@@ -1,6 +1,5 @@
 """What a sweep can count on: the kind of node that it will use, and how many of them."""
 
-import os
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ import psutil
 
 from actors.contracts.errors import UsageError
 from actors.metrics import host
-from actors.metrics.nvml import Gpus
+from actors.metrics.nvml import visible_gpus
 from analysis.text import count, size
 from orchestrator import nodes
-from orchestrator.job import Job
 
 _RANKS_PER_CORE, _WORKERS_PER_CORE = 4, 16  # past these a trial would measure the scheduler, if it finished at all
 _AUDIT_PROCESS_BYTES, _RANK_BYTES = 60 << 20, 1 << 30
@@ -70,18 +68,15 @@ def this_machine() -> Capacity:
     with suppress(OSError, ValueError):  # a container's quota
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cpus = min(cpus, max(int(quota) // int(period), 1))
-    gpus = len(Gpus().names())
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        gpus = min(gpus, len([name for name in visible.split(",") if name.strip() not in ("", "-1")]))
-    return Capacity(cpus, gpus, psutil.virtual_memory().total, most_nodes=1)
+    return Capacity(cpus, visible_gpus(), psutil.virtual_memory().total, most_nodes=1)
 
 
-def of_cluster(job: Job) -> Capacity:
+def of_cluster(most_nodes: int | None = None, gpus_per_node: int | None = None) -> Capacity:
     """The kind of node with the most GPUs in all, or with none the most CPUs. Other kinds would not be comparable."""
     up = [node for node in nodes.alive() if node.cpus or node.gpus]
-    offered = _autoscaled_nodes()
-    if job.gpus_per_node:
-        offered = Capacity(0, job.gpus_per_node, 0, job.nodes or 1, autoscales=True)
+    offered = autoscaled_nodes()
+    if gpus_per_node:
+        offered = Capacity(0, gpus_per_node, 0, most_nodes or 1, autoscales=True)
     if offered:
         up = [node for node in up if node.gpus == offered.gpus and offered.cpus in (0, node.cpus)] or (
             [] if offered.gpus or not any(node.gpus for node in up) else up
@@ -90,16 +85,16 @@ def of_cluster(job: Job) -> Capacity:
         raise UsageError("no node of the cluster has a CPU or a GPU to give. Add one, or give --gpus-per-node.")
     if not up:
         assert offered
-        return Capacity(offered.cpus, offered.gpus, 0, min(offered.most_nodes, job.nodes or 1 << 30), autoscales=True)
+        return Capacity(offered.cpus, offered.gpus, 0, min(offered.most_nodes, most_nodes or 1 << 30), autoscales=True)
     kinds = Counter(node.kind for node in up)
     kind = max(kinds, key=lambda kind: (kind[0] * kinds[kind], kind[1] * kinds[kind]))
     grows = bool(offered and offered.gpus == kind[0])
     most = max(kinds[kind], offered.most_nodes if offered and grows else 0)
     memory = min(node.memory_bytes for node in up if node.kind == kind)
-    return Capacity(kind[1], kind[0], memory, min(most, job.nodes or most), grows, kind)
+    return Capacity(kind[1], kind[0], memory, min(most, most_nodes or most), grows, kind)
 
 
-def _autoscaled_nodes() -> Capacity | None:
+def autoscaled_nodes() -> Capacity | None:
     """The best kind of worker in the launcher file that this cluster's autoscaler was started with."""
     import ray
     from ruamel.yaml import YAML

@@ -35,6 +35,7 @@ def _prepare(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", metavar="NAME|DIR", help="saved beside the data (gpt2)")
     add("--seq-len", type=int, metavar="N", help="tokens in a sample of the tokens modality (1024)")
     add("--on-bad-sample", choices=("fail", "skip"), help="stop at a bad sample, or list it and go on (fail)")
+    add("--node-timeout", type=float, metavar="SECONDS", help="how long to wait for a node with a free CPU (900)")
     _flag(parser, "--force", "write the data again, even if it is up to date")
 
 
@@ -110,6 +111,10 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
             added.add_argument("--json", action="store_true", help="one JSON document on stdout, all else on stderr")
         return added
 
+    doctor = command("doctor", "check in about a minute that this machine or cluster is fit to measure on")
+    doctor.add_argument("--data-dir", metavar="DIR", help="to be read from every node (data-output)")
+    doctor.add_argument("--output-dir", metavar="DIR", help="to be written, and seen from every node (results/raw)")
+    doctor.add_argument("--node-timeout", type=float, metavar="SECONDS", help="how long to wait for nodes")
     _prepare(command("prepare", "write your data as shards in each loader's format"))
     _grid(command("run", "time and audit a grid of loaders and settings"), "run")
     _grid(command("audit", "check in seconds that loaders deliver the right samples"), "audit")

@@ -18,13 +18,15 @@ from unittest import mock
 import psutil
 
 from actors.contracts.errors import UsageError
+from actors.metrics.nvml import visible_gpus
+from orchestrator.nodes import on_node, wait_for
 from orchestrator.settings import in_job_copy
+from orchestrator.variables import forwarding_hook
 
 _DRIVER_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES": "1",  # a rank picks its GPU by its local rank, and NCCL sees its peers
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # it asks the clouds' metadata addresses
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -37,16 +39,21 @@ STAY_ON_THIS_MACHINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray finds its own address by way of a public one
     "NCCL_SOCKET_IFNAME": "lo",
 }
-_EMBEDDED_ENV = STAY_ON_THIS_MACHINE | {
-    "RAY_worker_niceness": "0",
-    # With no dashboard nobody reads these, and gathering them takes CPU from the trial.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_event_stats": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_memory_monitor_refresh_ms": "0",  # it would kill our Train workers for what a loader allocates
-}
+_WORKER_ENV = {"RAY_worker_niceness": "0"}  # or the ranks would yield to whatever else runs on the node
+_EMBEDDED_ENV = (
+    STAY_ON_THIS_MACHINE
+    | _WORKER_ENV
+    | {
+        # With no dashboard nobody reads these, and gathering them takes CPU from the trial.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_event_stats": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+        "RAY_raylet_report_resources_period_milliseconds": "1000",
+        "RAY_memory_monitor_refresh_ms": "0",  # it would kill our Train workers for what a loader allocates
+    }
+)
+_JOB_CONFIG, _HOOK = "RAY_JOB_CONFIG_JSON_ENV_VAR", "worker_process_setup_hook"
 _NEEDLESS_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 
 
@@ -69,6 +76,9 @@ def connect() -> Iterator[None]:
         if not ray.is_initialized():
             quiet = {"log_to_driver": False, "logging_level": logging.CRITICAL}
             stack.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False))  # the raylet's too
+            # Ray would take SIGTERM over twice, to print a crash dump and then to exit with no results.
+            stack.enter_context(mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
+            stack.enter_context(mock.patch("ray._private.utils.set_sigterm_handler"))
             if embedded:
                 _start_embedded(stack, quiet)
             else:
@@ -88,15 +98,22 @@ def _join(address: str, options: dict[str, Any]) -> None:
         if address != "auto":  # Ray would try for twenty minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address=address, **options)
+        ray.init(address=address, runtime_env=_runtime_env(), **options)
     except (OSError, ValueError) as error:
         raise UsageError(f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). {remedy}") from error
     if folder and len(nodes := [node["NodeID"] for node in ray.nodes() if node["Alive"]]) > 1:
         # Each node now unpacks the job's copy. Where nodes share a machine, that replaces the folder that we are in.
         unpacked = [ray.remote(lambda: None).options(**on_node(node)).remote() for node in nodes]
-        ray.wait(unpacked, num_returns=len(nodes), timeout=120)
+        wait_for(unpacked, "the nodes to unpack the job")
         os.chdir(folder)
         importlib.invalidate_caches()
+
+
+def _runtime_env() -> dict[str, Any]:
+    """What an embedded Ray's workers inherit, a cluster's must be given. Ray refuses what the job has set already."""
+    of_job = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env") or {}
+    ours: dict[str, Any] = {"env_vars": {k: v for k, v in _WORKER_ENV.items() if k not in of_job.get("env_vars", {})}}
+    return ours if _HOOK in of_job else ours | {_HOOK: forwarding_hook()}
 
 
 def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
@@ -131,6 +148,7 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
         mock.patch.multiple(node.Node, **dict.fromkeys(_NEEDLESS_SERVICES, mock.DEFAULT)),
         mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
     ):
+        options["num_gpus"] = visible_gpus()  # Ray would count CUDA_VISIBLE_DEVICES=-1 as one
         ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, **options)
     name_rays_processes()
 
@@ -148,10 +166,6 @@ def for_ranks() -> dict[str, str]:
     import ray
 
     context = ray.get_runtime_context()
-    inherited = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": dict(context.runtime_env)})}
-    return {"RAY_ADDRESS": context.gcs_address} | (inherited if context.runtime_env else {})
-
-
-def on_node(node_id: str) -> dict[str, Any]:
-    """Options for our own helpers: on a node even if its CPUs are taken, and not crowding trials off the dashboard."""
-    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node_id}, "enable_task_events": False}
+    inherited = {key: value for key, value in context.runtime_env.items() if key != _HOOK}  # a variable names it too
+    config = {_JOB_CONFIG: json.dumps({"runtime_env": inherited})} if inherited else {}
+    return {"RAY_ADDRESS": context.gcs_address} | config

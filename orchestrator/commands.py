@@ -4,8 +4,8 @@ import errno
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,17 +14,22 @@ from rich.measure import Measurement
 from rich.text import Text
 
 from actors.contracts.errors import UsageError
+from actors.contracts.storage import WriteError
 from analysis import table
 from analysis.results import Results
 from analysis.text import printable
 from orchestrator import api
-from orchestrator.console import console, say
+from orchestrator.console import PlainConsole, console, say
+from orchestrator.doctor import doctor
 from orchestrator.dry_run import dry_run
 from orchestrator.job import Job
-from orchestrator.run import Interrupted
+from orchestrator.resuming import resume_command
+from orchestrator.run import execute_within
 from orchestrator.run_folder import REPORT_FILE
+from orchestrator.stopping import Interrupted, sigterm_as_ctrl_c
 
 _INTERRUPTED = 130
+_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.EIO, errno.ESTALE)
 
 
 @dataclass
@@ -34,30 +39,38 @@ class Answer:
     status: int = 0
 
 
-def dispatch(arguments: dict[str, Any]) -> int:
+@dataclass
+class Call:
+    command: Any
+    arguments: dict[str, Any]
+    words: Sequence[str]  # as they were typed
+    stack: ExitStack  # closes once the answer is shown
+
+
+def dispatch(arguments: dict[str, Any], words: Sequence[str]) -> int:
     command, as_json = arguments.pop("command"), arguments.pop("json", False)
-    try:
-        with redirect_stdout(sys.stderr):  # whatever a library prints
-            answer = _COMMANDS[command](command, arguments)
-    except UsageError as error:
-        say(f"error: {error}", "red")
-        return 2
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-            raise  # not the disk's doing, so the traceback is what will help
-        say(f"error: {error}", "red")
-        return 1
-    except KeyboardInterrupt as interrupt:
-        kept = interrupt.results if isinstance(interrupt, Interrupted) else None
-        say(
-            "Stopped. " + ("The finished trials are kept; add --resume to go on." if kept else "Run it again to go on.")
-        )
-        answer = _of_results(kept) if kept else Answer(document={"cells": []})
-        answer.status = _INTERRUPTED
-    _show(answer.shown, console if as_json else Console(markup=False, highlight=False, emoji=False))
-    if as_json:
-        print(json.dumps(answer.document, indent=1, allow_nan=False))
-    return answer.status
+    out = PlainConsole()
+    out.file = sys.stdout
+    with sigterm_as_ctrl_c(), redirect_stdout(sys.stderr), ExitStack() as stack:  # libraries print, too
+        try:
+            answer = _COMMANDS[command](Call(command, arguments, words, stack))
+        except UsageError as error:
+            say(f"error: {error}", "red")
+            return 2
+        except OSError as error:
+            if not isinstance(error, WriteError) and error.errno not in _OF_THE_DISK:
+                raise  # not the disk's doing, so the traceback is what will help
+            say(f"error: {error}", "red")
+            return 1
+        except KeyboardInterrupt as interrupt:
+            kept = interrupt.results if isinstance(interrupt, Interrupted) else None
+            say("Stopped. The finished trials are kept." if kept else "Stopped. Run it again to go on.")
+            answer = _of_results(kept) if kept else Answer(document={"cells": []})
+            answer.status = _INTERRUPTED
+        _show(answer.shown, console if as_json else out)
+        if as_json:
+            out.out(json.dumps(answer.document, indent=1, allow_nan=False))
+        return answer.status
 
 
 def _show(parts: Iterable[RenderableType], where: Console) -> None:
@@ -74,34 +87,41 @@ def _of_results(results: Results) -> Answer:
     return Answer(["", table.table(results), *table.remarks(results), where], results.as_json())
 
 
-def _prepare(command: str, arguments: dict[str, Any]) -> Answer:
-    api.prepare(**arguments)
+def _prepare(call: Call) -> Answer:
+    api.prepare(**call.arguments)
     return Answer()
 
 
-def _grid(command: Any, arguments: dict[str, Any]) -> Answer:
-    job = Job.load(arguments.pop("job"), arguments)
+def _grid(call: Call) -> Answer:
+    job = Job.load(call.arguments.pop("job"), call.arguments)
     if job.dry_run:
-        return Answer(*dry_run(job, command))
-    results = api.execute(job, command)
+        return Answer(*dry_run(job, call.command))
+    results = execute_within(call.stack, job, call.command, resume_command(call.words))
     answer = _of_results(results)
-    failed = any(result.error for result in results.results)
-    if command == "audit":
+    failed = bool(results.missing) or any(result.error for result in results.results)
+    if call.command == "audit":
         failed |= any(r.verdict == "fail" or (job.strict and r.findings) for r in results.results)
     answer.status = int(failed)
     return answer
 
 
-def _report(command: str, arguments: dict[str, Any]) -> Answer:
-    return _of_results(api.report(arguments.pop("dir"), **arguments))
+def _report(call: Call) -> Answer:
+    return _of_results(api.report(call.arguments.pop("dir"), **call.arguments))
 
 
-def _compare(command: str, arguments: dict[str, Any]) -> Answer:
-    changes = api.compare(**arguments)
+def _compare(call: Call) -> Answer:
+    changes = api.compare(**call.arguments)
     return Answer(table.comparison(changes), changes.as_json(), int(changes.regressed))
 
 
-_COMMANDS: dict[str, Callable[[Any, dict[str, Any]], Answer]] = {
+def _doctor(call: Call) -> Answer:
+    health = doctor(**call.arguments)
+    verdict = Text("\nFit to measure on." if health.fit else "\nNot fit to measure on.", "bold")
+    return Answer([*table.health(health.checks), verdict], health.as_json(), int(not health.fit))
+
+
+_COMMANDS: dict[str, Callable[[Call], Answer]] = {
+    "doctor": _doctor,
     "prepare": _prepare,
     "run": _grid,
     "audit": _grid,

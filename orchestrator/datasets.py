@@ -18,17 +18,20 @@ class Datasets:
     chosen: dict[Modality, Prepared | None] = field(default_factory=dict)
 
 
-def find(job: Job) -> Datasets:
+def folder_of(data_dir: str) -> str:
     """Under `ray job submit`, data that came along in the job's copy is taken before data that lasts."""
-    folder = storage.absolute(job.data_dir)
+    folder = storage.absolute(data_dir)
+    return folder if storage.exists(folder) else lasting(data_dir)
+
+
+def find(job: Job) -> Datasets:
     try:
-        if not storage.exists(folder):
-            folder = lasting(job.data_dir)
+        folder = folder_of(job.data_dir)
         present = {name: found for name in MODALITIES if (found := open_prepared(f"{folder}/{name}"))}
     except UsageError:
         raise
     except Exception as error:  # each store's client has errors of its own
-        raise UsageError(f"cannot read --data-dir {folder}: {error}") from error
+        raise UsageError(f"cannot read --data-dir {job.data_dir}: {error}") from error
     real = [name for name, data in present.items() if not data.manifest.built_in_sample]
     may_use_sample = not (job.given("data_dir") or real or has_default_input())
     fallback: list[Modality] = ["text", "images"] if job.all else ["text"]

@@ -105,6 +105,8 @@ class Grid:
                 raise UsageError(
                     f"the {loader} loader maps local files, and {data.folder} is remote. Copy it to a disk."
                 )
+            if built_in and (mark := built_in.misread_in(data.folder)):
+                raise UsageError(f"the library of {loader} misreads the {mark!r} in {data.folder}. Rename that folder.")
             if built_in and not data.manifest.built_in_sample:  # the sample gains a format when that is needed
                 data.path(built_in.format)
         except UsageError as error:

@@ -54,13 +54,15 @@ class Live:
         if self._gateway:
             self._gateway.remove()
 
-    def advance(self) -> None:
+    def end(self, name: str) -> None:
+        del self.specs[name]
         self._bar.advance(self._task)
 
     def _watch(self) -> None:
         while not self._stop.wait(_PERIOD_SECONDS):
             with suppress(ray.exceptions.RayError):  # a node is being lost, which the pool deals with
                 running = ray.get(self._pool.board.running.remote(), timeout=5)
+                self._pool.pass_on_messages()
                 points, lines = self._look(running)
                 self._bar.update(self._task, description="; ".join(lines[:2]) + " ..." * (len(lines) > 2))
                 for sink in self._sinks * (not self._stop.is_set()):

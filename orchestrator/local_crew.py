@@ -8,10 +8,12 @@ from actors.contracts.trial import TrialSpec
 from actors.train.conductor import Conductor
 from actors.train.launcher import Launcher
 from actors.train.messages import Seat
+from orchestrator.console import say
 
 
 class LocalCrew:
     node_ids: tuple[str, ...] = ()
+    cpus_reserved = False
 
     def __init__(self, launcher: Launcher) -> None:
         self.send, self.receive = launcher.send, launcher.receive
@@ -22,6 +24,9 @@ class LocalCrew:
 
     def meeting_point(self) -> None:
         return None
+
+    def tell(self, message: str) -> None:
+        say(message)
 
     def run(self, spec: TrialSpec) -> TrialRecord:
         self._ranks = spec.cell.ranks

@@ -103,7 +103,7 @@ class Plan:
             return None
         full: dict[Any, str] = workloads.FULL_MODELS
         name = self.job.model or (full[dataset] if on_gpu else TINY_MODEL)
-        return self._user_model or Reference(label=name, source="actors.workloads.models", name=name.capitalize())
+        return self._user_model or workloads.model_reference(name)
 
     def formats(self) -> list[Format]:
         """Those that the loaders read. A user's loader may ask for any."""

@@ -9,25 +9,22 @@ from typing import Any
 
 import ray
 
-from actors.contracts import storage
 from actors.contracts.errors import UsageError
 from actors.contracts.record import Hardware
+from actors.metrics.facts import gather_facts
 from actors.metrics.sampler import Sampler
+from actors.train.cpu_reserver import CpuReserver
 from actors.train.switchboard import Station, Switchboard
-from analysis.resources import describe
 from analysis.text import count
 from orchestrator import cluster, nodes, worker_group
+from orchestrator.admission import admit
 from orchestrator.capacity import Capacity
 from orchestrator.console import note, say
+from orchestrator.demand import Demand
 from orchestrator.nodes import Node
 
 _TICK_SECONDS = 1
-_ANSWER_SECONDS = 120
 _CLOSE_SECONDS = 20
-
-
-def _nothing() -> None:
-    """A task that exists to be waited for: the autoscaler adds a node for it."""
 
 
 class Pool:
@@ -35,33 +32,45 @@ class Pool:
         self._scratch = scratch
         self._capacity, self._wanted, self._paths = capacity, min(wanted, capacity.most_nodes), paths
         self._kind = capacity.kind
-        here = cluster.on_node(ray.get_runtime_context().get_node_id())
+        here = nodes.on_node(ray.get_runtime_context().get_node_id())
         self.board = ray.remote(Switchboard).options(max_concurrency=100_000, **here).remote()
+        self.reserver = None
+        if not cluster.is_embedded():
+            self.reserver = ray.remote(CpuReserver).options(max_concurrency=1000, **here).remote()
         self.samplers: dict[str, Any] = {}
         self.hardware: dict[str, Hardware] = {}  # of every node that has been held
+        self.notes: list[str] = []  # on those nodes' health
         self._refused: set[str] = set()
         self._groups: dict[str, threading.Thread] = {}
-        self._demand: tuple[Any, list[Any]] = None, []
+        self._demand = Demand(0 if capacity.gpus else capacity.cpus, capacity.gpus)
         self._closing = threading.Event()
         self._keeper: threading.Thread | None = None
         self._failures = Counter[str]()  # a node whose workers die is given one more chance
 
     def gather(self, least: int, patience: float) -> None:
-        """Wait, for a bounded time, until enough nodes are ours and can see the paths."""
+        """Wait, for a bounded time, until enough nodes are ours and have passed the cheap checks."""
         deadline, told = time.monotonic() + patience, False
         while self._claim(strict=True) < least:
+            holding = f"{len(self.samplers)} of the {count(least, 'node')}"
+            if not self._capacity.autoscales and (left := len(self._candidates(nodes.alive()))) < least:
+                raise UsageError(f"the sweep needs {count(least, 'node')}, and {left} can take part. Lower --ranks.")
             if not told:
-                why = "the autoscaler to start them" if self._capacity.autoscales else "another sweep to let them go"
-                say(f"Holding {len(self.samplers)} of the {count(least, 'node')} needed. Waiting for {why}.")
+                why = "the autoscaler to start them" if self._capacity.autoscales else "another job to let them go"
+                say(f"Holding {holding} needed. Waiting up to {patience:g} s for {why}.")
                 told = True
             if time.monotonic() > deadline:
                 raise UsageError(
-                    f"after {patience:g} s the sweep has {len(self.samplers)} of the {count(least, 'node')} that it "
-                    "needs. Look at `ray status`, and raise --node-timeout if they are on their way."
+                    f"after {patience:g} s the sweep has {holding} that it needs. "
+                    "Look at `ray status`, and raise --node-timeout if they are on their way."
                 )
             if not self._capacity.autoscales:  # or two sweeps could each hold a part of what the other needs
                 self._let_go()
             time.sleep(_TICK_SECONDS * (1 + random.random()))
+
+    def pass_on_messages(self) -> None:
+        """Print what the trials say of their waits."""
+        for message in ray.get(self.board.messages.remote(), timeout=5):
+            say(message)
 
     def start(self, seats: int, preload: list[str]) -> None:
         """Start the worker groups, and from now on follow the nodes as they come and go."""
@@ -81,78 +90,62 @@ class Pool:
             if not self._closing.wait(_TICK_SECONDS):
                 self._claim(strict=False)
 
+    def _candidates(self, up: list[Node]) -> list[Node]:
+        def fits(node: Node) -> bool:
+            return node.kind == self._kind if self._kind else node.gpus == self._capacity.gpus and node.cpus > 0
+
+        return [node for node in up if fits(node) and node.id not in self._refused]
+
     def _claim(self, strict: bool) -> int:
         """A node is ours while its sampler lives: the actor's name is taken once in the whole cluster."""
         up = nodes.alive()
+        unheld = [node for node in self._candidates(up) if node.id not in {*self.samplers, *self._groups}]
         asked: dict[Node, Any] = {}
-        for node in up:
-            fits = node.kind == self._kind if self._kind else node.gpus == self._capacity.gpus and node.cpus > 0
-            if (
-                fits
-                and node.id not in {*self.samplers, *self._refused}
-                and len(self.samplers) + len(asked) < self._wanted
-            ):
-                options = {"name": f"sampler-{node.id}", "namespace": "feedbench", **cluster.on_node(node.id)}
+        if unheld and len(self.samplers) < self._wanted and self.reserver:
+            free_gpus, free_cpus = nodes.free("GPU"), nodes.free("CPU")
+            unheld = [node for node in unheld if free_gpus.get(node.id, 0) >= node.gpus]
+            unheld.sort(key=lambda node: -free_cpus.get(node.id, 0))
+        for node in unheld:
+            if self._kind in (None, node.kind) and len(self.samplers) + len(asked) < self._wanted:
+                options = {"name": f"sampler-{node.id}", "namespace": "feedbench", **nodes.on_node(node.id)}
                 with suppress(ValueError, ray.exceptions.ActorAlreadyExistsError):
                     sampler = ray.remote(Sampler).options(**options).remote(node.address)
-                    probe = sampler.call.remote(storage.first_unreachable, self._paths)
-                    asked[node], self._kind = (sampler, [sampler.hardware.remote(), probe]), node.kind
+                    facts = sampler.call.remote(gather_facts, self._paths, False)
+                    asked[node], self._kind = (sampler, [sampler.hardware.remote(), facts]), node.kind
+        if asked:
+            nodes.wait_for([call for _, calls in asked.values() for call in calls], "the nodes' first checks")
+        refusals = []
         for node, (sampler, answers) in asked.items():
-            try:
-                hardware, unseen = ray.get(answers, timeout=_ANSWER_SECONDS)
-            except ray.exceptions.RayError as error:
-                hardware, unseen = None, None
-                problem = (
-                    f"feedbench does not start there ({str(error).strip().splitlines()[-1]}). Install it on every node"
-                )
-            if unseen:
-                problem = (
-                    f"it cannot see {unseen}. Put the data, the results and your code on storage that all nodes share"
-                )
-            elif (
-                hardware
-                and (first := next(iter(self.hardware.values()), None))
-                and describe(first) != describe(hardware)
-            ):
-                problem = (
-                    f"it has {describe(hardware)}, unlike the others, and results are never pooled across hardware"
-                )
-            elif hardware:
-                self.samplers[node.id], self.hardware[node.id] = sampler, hardware
+            admission = admit(node, answers, next(iter(self.hardware.values()), None))
+            if admission.hardware:
+                self.samplers[node.id], self.hardware[node.id] = sampler, admission.hardware
+                self.notes += admission.notes
                 continue
             ray.kill(sampler)
             self._refused.add(node.id)
-            if strict and (unseen or not hardware):
-                raise UsageError(f"the node {node.address} cannot take part: {problem}.")
-            note(f"The node {node.address} takes no part: {problem}.")
-        self._ask_for_more(up)
+            if strict and admission.users_to_mend:
+                refusals.append(f"the node {node.address} cannot take part: {admission.problem}.")
+            elif node.id not in self.hardware or admission.users_to_mend:  # or it has been reported as lost
+                note(f"The node {node.address} takes no part: {admission.problem}.")
+        if refusals:
+            raise UsageError(refusals[0])
+        if self._capacity.autoscales and not self._closing.is_set():
+            self._demand.ask(self._wanted - len(self.samplers), [node.id for node in up])
         return len(self.samplers)
-
-    def _ask_for_more(self, up: list[Node]) -> None:
-        """Waiting tasks die with the driver, where request_resources() would keep rented nodes up after a crash."""
-        short = (self._wanted - len(self.samplers)) * (self._capacity.autoscales and not self._closing.is_set())
-        wish = short, [node.id for node in up]
-        if wish != self._demand[0]:
-            for task in self._demand[1]:
-                ray.cancel(task)
-            whole = {"num_gpus": self._capacity.gpus, "num_cpus": 0 if self._capacity.gpus else self._capacity.cpus}
-            new = {"ray.io/node-id": f"!in({','.join(wish[1])})"}
-            self._demand = (
-                wish,
-                [ray.remote(_nothing).options(label_selector=new, **whole).remote() for _ in range(short)],
-            )
 
     def _fit(self, node: Node) -> None:
         """Runs for as long as the node is held."""
         seats = self._config["seats"]
-        station = Station(node.id, node.address, self.samplers[node.id], workers=node.gpus or seats)
+        station = Station(node.id, node.address, self.samplers[node.id], node.gpus or seats, node.cpus)
         cause = f"the workers on {node.address} left"
         try:
+            if self.reserver:
+                ray.get(self.reserver.reserve.remote(node.id, node.cpus, 0))
             ray.get(self.board.add.remote(station))
             name = f"feedbench-{node.address}-{node.id[:6]}-{self._failures[node.id]}"
             worker_group.fit(node, station.workers, self._config, name, self._scratch)
         except Exception as error:
-            cause = f"the workers on {node.address} were lost: {str(error).strip().splitlines()[-1][:200]}"
+            cause = f"the workers on {node.address} were lost ({_gist(error)})"
         if not self._closing.is_set():
             self._drop(node.id, cause)
             self._failures[node.id] += 1
@@ -165,6 +158,8 @@ class Pool:
             note(f"{cause[0].upper()}{cause[1:]}.")
             self.board.remove.remote(node_id, cause)
             ray.kill(sampler)
+            if self.reserver:
+                self.reserver.give_back.remote([node_id])
 
     def _let_go(self) -> None:
         while self.samplers:
@@ -177,10 +172,23 @@ class Pool:
         if self._keeper:
             self._keeper.join(_CLOSE_SECONDS)
         with suppress(ray.exceptions.RayError):
-            self._ask_for_more([])
+            self._demand.withdraw()
             ray.get(self.board.close.remote(_CLOSE_SECONDS), timeout=2 * _CLOSE_SECONDS)
             deadline = time.monotonic() + _CLOSE_SECONDS
             for group in list(self._groups.values()):  # Ray Train gives back its placement groups
                 group.join(max(deadline - time.monotonic(), 0))
-            for actor in (*self.samplers.values(), self.board):
-                ray.kill(actor)
+        with suppress(ray.exceptions.RayError):
+            if self.reserver:  # the job may go on, in a user's own program
+                ray.get(self.reserver.give_back.remote(list(self.hardware)), timeout=_CLOSE_SECONDS)
+        for actor in filter(None, (*self.samplers.values(), self.board, self.reserver)):
+            ray.kill(actor)
+
+
+def _gist(error: Exception) -> str:
+    """Ray Train wraps a cause in pages of traceback and advice."""
+    text = str(error)
+    if "node running low on memory" in text or "OutOfMemoryError" in text:
+        return "Ray killed them as the node ran out of memory"
+    if "ActorDiedError" in text or "ActorUnavailableError" in text or "health check" in text:
+        return "they or their node died"
+    return text.strip().rpartition("\n")[2][:200]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from actors.contracts.names import FORMATS, Format, Modality
-from orchestrator.settings import DEFAULT_NODE_TIMEOUT, Location, OneOrMore, Positive, Seconds, Settings
+from orchestrator.settings import Location, OneOrMore, Positive, Seconds, Settings
 
 DEFAULT_INPUT = "data"
 DEFAULT_DATA_DIR = "data-output"
@@ -30,7 +30,7 @@ class PrepareJob(Settings):
     seq_len: Annotated[Positive, Field(ge=2, le=1 << 22)] = DEFAULT_PACKED_TOKENS
     on_bad_sample: Literal["fail", "skip"] = "fail"
     # These shape no sample, so no manifest holds them.
-    node_timeout: Seconds = Field(DEFAULT_NODE_TIMEOUT, exclude=True)
+    node_timeout: Seconds | None = Field(None, exclude=True)
     force: bool = Field(False, exclude=True)
 
     @model_validator(mode="after")

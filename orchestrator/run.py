@@ -1,41 +1,36 @@
 """`run`, `audit` and `tune`: plan, keep the record, run the trials, and give back the results."""
 
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from actors import workloads
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
-from actors.contracts.record import DatasetInfo, Hardware, RunRecord, TrialRecord, load_run, load_trial, save_trial
+from actors.contracts.record import DatasetInfo, Hardware, RunRecord, TrialRecord, load_trial, save_trial
 from actors.contracts.secrets import redact
-from actors.contracts.trial import Cell, TrialSpec
+from actors.contracts.trial import Cell, TrialSpec, trial_name
+from actors.metrics.versions import versions
 from analysis.results import Results
 from analysis.text import count, listed
 from analysis.trials import Trial, summarise
+from analysis.unfinished import CommonCause
 from orchestrator import capacity, cluster, run_folder
 from orchestrator.console import note, say
+from orchestrator.data_guard import DataGuard
 from orchestrator.job import Command, Job
 from orchestrator.local_crew import local_crew
 from orchestrator.plan import Plan
 from orchestrator.prepare import prepare
 from orchestrator.prepare_job import PrepareJob
+from orchestrator.resuming import run_to_resume
 from orchestrator.settings import lasting
+from orchestrator.stopping import Interrupted, sigterm_as_ctrl_c
 from orchestrator.tuning import tuning_schedule
 
-# What --resume lets change: none of it bears on a trial's numbers.
-_INCIDENTAL = {"output_dir", "data_dir", "pushgateway", "stall_timeout", "node_timeout", "nodes", "strict"}
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, or a SIGTERM such as `ray job stop` sends. Carries the results of the trials that had finished."""
-
-    def __init__(self, results: Results | None = None) -> None:
-        super().__init__()
-        self.results = results
+_REJOIN_SECONDS = 60  # for a lost node's successor, where no autoscaler will start one
 
 
 @contextmanager
@@ -47,40 +42,36 @@ def planned(job: Job, command: Command) -> Iterator[Plan]:
         else:
             Plan(job.model_copy(update={"ranks": [1], "num_workers": [0]}), command, capacity.this_machine())
             stack.enter_context(cluster.connect())
-            yield Plan(job, command, capacity.of_cluster(job))
+            yield Plan(job, command, capacity.of_cluster(job.nodes, job.gpus_per_node))
 
 
 def execute(job: Job, command: Command) -> Results:
+    with ExitStack() as stack:
+        return execute_within(stack, job, command, "call it again with resume=True")
+
+
+def execute_within(stack: ExitStack, job: Job, command: Command, resume_command: str) -> Results:
+    """The report is written, and the cluster let go, as the stack closes.
+
+    So the caller can show the results first: `ray job stop` leaves three seconds for all of it.
+    """
     run = None
     try:
-        with _sigterm_as_ctrl_c(), planned(job, command) as plan, ExitStack() as stack:
-            output_dir = lasting(job.output_dir)
-            _refuse_damage(plan)
-            earlier = _run_to_resume(plan, output_dir) if job.resume else None
-            run_folder.check_writable(output_dir)
-            if _lacks_sample(plan) or (command == "audit" and plan.needs_ray()):
-                stack.enter_context(cluster.connect())
-                plan = _with_sample(plan)
-            run = Run(plan, output_dir, earlier)
-            if run.left():
-                run.audit() if plan.is_audit else run.measure(stack)
+        stack.enter_context(sigterm_as_ctrl_c())
+        plan = stack.enter_context(planned(job, command))
+        output_dir = lasting(job.output_dir)
+        earlier = run_to_resume(plan, output_dir) if job.resume else None
+        run_folder.check_writable(output_dir)
+        if _lacks_sample(plan) or (command == "audit" and plan.needs_ray()):
+            stack.enter_context(cluster.connect())
+            plan = _with_sample(plan)
+        run = Run(plan, output_dir, earlier, DataGuard(plan, stack), resume_command)
+        if run.left():
+            run.audit() if plan.is_audit else run.measure(stack)
+        run.rule_out_the_data()
     except KeyboardInterrupt:
-        raise Interrupted(run.finish() if run and run.trials else None) from None
-    return run.finish()
-
-
-@contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        yield
-
-
-def _refuse_damage(plan: Plan) -> None:
-    for data in filter(None, plan.data.values()):
-        if damaged := sorted(data.damaged() & {*plan.formats(), "tokenizer"}):
-            raise UsageError(f"files in {data.folder}/{damaged[0]} are gone or have changed size. Run prepare again.")
+        raise Interrupted(run.finish(stack) if run and run.record else None) from None
+    return run.finish(stack)
 
 
 def _lacks_sample(plan: Plan) -> list[str]:
@@ -99,47 +90,22 @@ def _with_sample(plan: Plan) -> Plan:
     return Plan(plan.job, plan.command, plan.capacity)
 
 
-def _run_to_resume(plan: Plan, output_dir: str) -> RunRecord:
-    runs = [run for run in map(load_run, run_folder.runs_in(output_dir)) if run.command == plan.command]
-    if not runs or plan.command == "tune":
-        raise UsageError(f"--resume: {output_dir} holds no {'run or audit' if runs else plan.command} to resume.")
-    settings = plan.settings()
-
-    def changes(run: RunRecord) -> list[str]:
-        keys = sorted((settings.keys() | run.job.keys()) - _INCIDENTAL)
-        changed = [
-            f"{key} was {run.job.get(key)} and is {settings.get(key)}"
-            for key in keys
-            if run.job.get(key) != settings.get(key)
-        ]
-        versions = [
-            f"{name} was {run.versions.get(name)} and is {now}"
-            for name, now in run_folder.versions().items()
-            if run.versions.get(name) != now and name != "system"
-        ]
-        return (
-            changed
-            or versions
-            or ["the data, your code or the node's size has changed"] * (run.job_digest != plan.digest())
-        )
-
-    if found := next((run for run in reversed(runs) if not changes(run)), None):
-        return found
-    raise UsageError(
-        f"--resume: the job has changed since the run {runs[-1].name}: {listed(changes(runs[-1]), 3)}. "
-        "Give the same job, or leave --resume out to start a new run."
-    )
-
-
 class Run:
-    def __init__(self, plan: Plan, output_dir: str, earlier: RunRecord | None) -> None:
-        self.plan, self._output_dir, self._record = plan, output_dir, earlier
+    def __init__(
+        self, plan: Plan, output_dir: str, earlier: RunRecord | None, guard: DataGuard, resume_command: str
+    ) -> None:
+        self.plan, self._output_dir, self.record = plan, output_dir, earlier
         self._name = earlier.name if earlier else run_folder.new_name()
         self.folder = f"{output_dir}/runs/{self._name}"
         self.trials = (
             [trial for trial in run_folder.load_trials(self.folder) if not trial.unfinished] if earlier else []
         )
         self.on_gpu = False
+        self.stopped = False  # for a cause that further trials would meet too
+        self._guard, self._resume_command = guard, resume_command
+        self._common_cause = CommonCause(plan.cells)
+        self._earlier_trials = len(self.trials)
+        self._live: Any = None
         self._total: int | None = len(plan.order()) if plan.command != "tune" else None
         if earlier:
             say(f"Resuming {self.folder}: {len(self.trials)} of {count(len(plan.order()), 'trial')} are done.")
@@ -165,21 +131,22 @@ class Run:
             plan.note("The profiler ran in each cell's first repeat, and slowed it.")
         for message in plan.notes:
             note(message)
-        if not self._record:
-            self._record = RunRecord(
+        if not self.record:
+            self.record = RunRecord(
                 name=self._name,
                 command=plan.command,
                 timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
                 job=plan.settings(),
                 job_digest=plan.digest(),
-                versions=run_folder.versions(),
+                versions=versions(),
                 hardware=hardware,
                 datasets={name: DatasetInfo.of(data) for name, data in prepared.items()},
                 cells=plan.cells,
                 repeats=plan.repeats,
                 notes=list(map(redact, plan.notes)),
+                resume_command=None if plan.command == "tune" else self._resume_command,
             )
-            run_folder.save_run(self.folder, self._record)
+            run_folder.save_run(self.folder, self.record)
 
     def audit(self) -> None:
         environment = dict(cluster.STAY_ON_THIS_MACHINE) if cluster.is_embedded() else {}
@@ -190,6 +157,8 @@ class Run:
             for spec in self._specs():
                 save_trial(self.folder, record := crew.run(spec))
                 self._add(summarise(record))
+                if self.stopped:
+                    break
 
     def measure(self, stack: ExitStack) -> None:
         stack.enter_context(cluster.connect())
@@ -208,6 +177,8 @@ class Run:
         stack.callback(pool.close)
         pool.gather(max(nodes), job.node_timeout)
         hardware = list(pool.hardware.values())
+        for message in pool.notes:
+            plan.note(message)
         self.on_gpu = bool(plan.capacity.gpus and hardware[0].has_cuda)
         if plan.capacity.gpus and not self.on_gpu:
             plan.note("Ray lists GPUs on the nodes, but they have no NVIDIA driver, so the ranks ran on their CPUs.")
@@ -216,36 +187,42 @@ class Run:
 
         self._open(hardware)
         at_once = max(min(plan.capacity.most_nodes // min(nodes), len(nodes)), 1)
-        patience = job.node_timeout if plan.capacity.autoscales else min(job.node_timeout, 120)
-        venue = Venue(pool.board, self.folder, patience, alone_on_machine=cluster.is_embedded())
-
-        with Live(pool, job, self._name, len(nodes) if self._total else None) as live:
-
-            def started(spec: TrialSpec) -> None:
-                live.specs[spec.name] = spec
-
-            def ended(spec: TrialSpec, unrecorded: str) -> Trial:
-                del live.specs[spec.name]
-                live.advance()
-                return self._add(self._collect(spec, unrecorded))
-
+        patience = job.node_timeout if plan.capacity.autoscales or job.given("node_timeout") else _REJOIN_SECONDS
+        self._live = Live(pool, job, self._name, len(nodes) if self._total else None)
+        with self._live:
             tunes = plan.command == "tune"
             schedule = tuning_schedule(plan, self.on_gpu, at_once) if tunes else _all_at_once(self._specs())
-            sweep(schedule, venue, plan.data, at_once, started, ended)
+            sweep(schedule, Venue(pool.board, pool.reserver, patience), self.folder, plan.data, at_once, self)
 
-    def _collect(self, spec: TrialSpec, unrecorded: str) -> Trial:
+    def started(self, spec: TrialSpec) -> None:
+        self._live.specs[spec.name] = spec
+
+    def ended(self, spec: TrialSpec, unrecorded: str | None) -> Trial:
+        self._live.end(spec.name)
+        trial = self._add(self._collect(spec, unrecorded))
+        cause = self._common_cause.add(trial)
+        if cause and not self.stopped and len(self.trials) != self._total:
+            self.stopped = True
+            say(f"Stopping: {len(self._common_cause.failures)} trials in a row failed alike, on every setting.", "red")
+            for failed in self._common_cause.failures:
+                self._excuse(failed, failed.error or cause)
+        return trial
+
+    def _collect(self, spec: TrialSpec, unrecorded: str | None) -> Trial:
         try:
             if not unrecorded:
                 return summarise(load_trial(self.folder, spec.name))
         except UsageError as error:
-            unrecorded = str(error)
-        record = TrialRecord.of(spec, 0, error=redact(f"its record could not be kept: {unrecorded}"), unfinished=True)
+            unrecorded = f"its record could not be read: {error}"
+        record = TrialRecord.of(spec, 0, error=spec.redact(unrecorded), unfinished=True)
         with suppress(Exception):  # the same cause, most likely
             save_trial(self.folder, record)
         return summarise(record)
 
     def _add(self, trial: Trial) -> Trial:
         self.trials.append(trial)
+        if cause := self._guard.replaced(trial.cell.dataset):
+            self.stopped, trial = True, self._excuse(trial, cause)
         speed = trial.figures.get("samples_per_sec")
         outcome = f"failed: {trial.error}" if trial.error else f"{speed:,.0f} samples/s, " if speed else ""
         outcome += "" if trial.error else f"audit {trial.audit.verdict}"
@@ -253,14 +230,32 @@ class Run:
         say(f"[{progress}] {trial.cell.name}: {outcome} ({trial.seconds:.1f} s)", "red" if trial.error else None)
         return trial
 
-    def finish(self) -> Results:
-        assert self._record
-        results = Results(self.folder, self._record, self.trials)
+    def rule_out_the_data(self) -> None:
+        if not any(self._guard.replaced(name) for name in self.plan.data):
+            for trial, cause in self._guard.excuses(self.trials[self._earlier_trials :]):
+                self._excuse(trial, cause)
+
+    def _excuse(self, trial: Trial, cause: str) -> Trial:
+        """What went wrong was not the cell's doing: the trial counts for nothing, and --resume runs it again."""
+        verdict = {"error": redact(cause), "unfinished": True}
+        with suppress(Exception):  # where the records are what is out of reach, the table still says it
+            record = load_trial(self.folder, trial_name(trial.cell, trial.repeat, trial.screening))
+            save_trial(self.folder, record.model_copy(update=verdict))
+        place = next(place for place, other in enumerate(self.trials) if other is trial)
+        self.trials[place] = replace(trial, error=redact(cause), unfinished=True)
+        return self.trials[place]
+
+    def finish(self, stack: ExitStack) -> Results:
+        assert self.record
+        results = Results(self.folder, self.record, self.trials)
+        stack.callback(self._write_derived, results)
+        return results
+
+    def _write_derived(self, results: Results) -> None:
         try:
             run_folder.write_derived(self._output_dir, results)
-        except Exception as error:  # a full disk or a store that has gone must not cost the user the table too
+        except Exception as error:  # a full disk or a store that has gone must not cost the user the results too
             note(f"The report and the per-epoch files could not be written to {self._output_dir}: {error}")
-        return results
 
 
 def _all_at_once(specs: list[TrialSpec]) -> Any:

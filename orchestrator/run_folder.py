@@ -2,11 +2,8 @@
 
 import json
 import os
-import platform
 import secrets
-from contextlib import suppress
 from datetime import UTC, datetime
-from importlib import metadata
 
 from actors.contracts import storage
 from actors.contracts.errors import UsageError
@@ -15,20 +12,7 @@ from analysis import export, page
 from analysis.results import Results
 from analysis.trials import Trial, summarise
 
-_LIBRARIES = (
-    *("feedbench", "ray", "torch", "torchvision", "torchdata", "transformers", "tokenizers", "webdataset"),
-    *("mosaicml-streaming", "datasets", "litdata", "pyarrow", "numpy", "pillow", "simplejpeg", "fsspec", "s3fs"),
-    "tiktoken",
-)
 REPORT_FILE = "report.html"
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "system": f"{platform.system()} {platform.release()}"}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
 
 
 def check_writable(output_dir: str) -> None:
@@ -37,7 +21,7 @@ def check_writable(output_dir: str) -> None:
         storage.write(probe, "")
         storage.filesystem(probe).rm_file(probe)
     except Exception as error:  # each store's client has errors of its own
-        raise UsageError(f"cannot write to --output-dir {output_dir}: {error}") from error
+        raise UsageError(f"cannot write to --output-dir {output_dir}: {storage.explain(error)}") from error
 
 
 def new_name() -> str:
@@ -88,6 +72,8 @@ def write_derived(output_dir: str, results: Results) -> None:
         return
     earlier = storage.children(output_dir)
     for result in results.results:
+        if "missing" in result.marks:  # an earlier run's numbers are still the cell's latest
+            continue
         stem, epochs = export.epoch_files(result)
         files = {f"{stem}_epoch{row['epoch']}.json": row for row in epochs}
         for name, row in files.items():

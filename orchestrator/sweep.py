@@ -5,8 +5,8 @@ import io
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Generator
+from typing import Any, Protocol
 
 import cloudpickle
 import ray
@@ -23,12 +23,19 @@ from orchestrator import cluster
 Schedule = Generator[list[TrialSpec], list[Trial], None]
 
 
+class Watcher(Protocol):
+    stopped: bool  # no further trial is to begin
+
+    def started(self, spec: TrialSpec) -> None: ...
+
+    def ended(self, spec: TrialSpec, unrecorded: str | None) -> Trial:
+        """`unrecorded` is why the trial has no record, if it has none."""
+
+
 class _Rounds(Searcher):
-    def __init__(
-        self, schedule: Schedule, started: Callable[[TrialSpec], None], ended: Callable[[TrialSpec, str], Trial]
-    ) -> None:
+    def __init__(self, schedule: Schedule, watcher: Watcher, venue: Venue) -> None:
         super().__init__()
-        self._schedule, self._started, self._ended = schedule, started, ended
+        self._schedule, self._watcher, self._venue = schedule, watcher, venue
         self._waiting: deque[TrialSpec] = deque()
         self._running: dict[str, TrialSpec] = {}
         self._results: Any = None
@@ -40,6 +47,8 @@ class _Rounds(Searcher):
         return True
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+        if self._watcher.stopped:
+            return Searcher.FINISHED
         while not self._waiting:
             if self._running:
                 return None
@@ -49,31 +58,30 @@ class _Rounds(Searcher):
                 return Searcher.FINISHED
             self._results = []
         spec = self._running[trial_id] = self._waiting.popleft()
-        self._started(spec)
+        self._watcher.started(spec)
         # The manifest is large and the same for many trials, so it travels once.
         return {"name": spec.name, "spec": cloudpickle.dumps(spec.model_copy(update={"data": None}))}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        unrecorded = result["unrecorded"] if result else "Ray Tune lost the trial's actor"
-        self._results.append(self._ended(self._running.pop(trial_id), unrecorded))
+        unrecorded = result["unrecorded"] if result else "its Ray Tune actor was killed"
+        spec = self._running.pop(trial_id)
+        if unrecorded:  # it may still hold its nodes
+            self._venue.board.release.remote(spec.name)
+        self._results.append(self._watcher.ended(spec, unrecorded))
 
     def save(self, checkpoint_path: str) -> None:
         pass
 
 
 def sweep(
-    schedule: Schedule,
-    venue: Venue,
-    data: dict[str, Any],
-    at_once: int,
-    started: Callable[[TrialSpec], None],
-    ended: Callable[[TrialSpec, str], Trial],
+    schedule: Schedule, venue: Venue, run_folder: str, data: dict[str, Any], at_once: int, watcher: Watcher
 ) -> None:
-    """`ended` is told why a trial has no record, if it has none."""
     # A trial only waits for others, so it takes no CPU: on a small machine the ranks would wait for that forever.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     bundle = tune.PlacementGroupFactory([{"CPU": 0, "memory": 1 << 20}], bundle_label_selector=[here])
-    trainable = tune.with_resources(tune.with_parameters(TuneTrial, venue=venue, data=data), bundle)
+    trainable = tune.with_resources(
+        tune.with_parameters(TuneTrial, venue=venue, run_folder=run_folder, data=data), bundle
+    )
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with (
         cluster.scratch_folder() as scratch,
@@ -83,7 +91,7 @@ def sweep(
         tune.Tuner(
             trainable,
             tune_config=tune.TuneConfig(
-                search_alg=_Rounds(schedule, started, ended),
+                search_alg=_Rounds(schedule, watcher, venue),
                 num_samples=-1,
                 max_concurrent_trials=at_once,
                 reuse_actors=True,

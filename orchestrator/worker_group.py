@@ -26,6 +26,7 @@ def fit(node: Node, workers: int, config: dict[str, Any], name: str, scratch: st
     _Trainer(
         worker.serve,
         train_loop_config=config,
+        backend_config=worker.SharedGpusConfig(),
         scaling_config=ScalingConfig(
             num_workers=workers,
             use_gpu=bool(node.gpus),

@@ -1,10 +1,14 @@
 """S3 on loopback: a real store (SeaweedFS), and a stand-in for the answers that a healthy store never gives."""
 
 import json
+import os
 import subprocess
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import NamedTuple
 
 import botocore.session
@@ -12,6 +16,7 @@ import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 from support import listens, running, until
 
+from actors.contracts import storage
 from benchmarks.local_cluster import free_port
 
 KEY, SECRET = "test-access-key", "a-secret-that-no-record-may-hold"
@@ -53,9 +58,15 @@ def s3_store(folder):
     ports = [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
     server = "weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"
     gateway = "-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}", f"-s3.config={folder}/s3.json"
-    small = "-master.volumeSizeLimitMB=64", "-volume.max=40", "-volume.minFreeSpace=0"
-    with running(*server, *ports, *gateway, *small, cwd=folder) as process, pointed_at(port):
-        until(lambda: listens(port))
+    small = "-master.volumeSizeLimitMB=64", "-volume.max=40", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"
+    env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # it pauses for 15 s before it makes a second
+    with (
+        (folder / "log").open("w") as log,
+        running(*server, *ports, *gateway, *small, cwd=folder, env=env, stderr=log) as process,
+        pointed_at(port),
+    ):
+        until(lambda: listens(port) or process.poll() is not None)
+        assert process.poll() is None, (folder / "log").read_text()[-3000:]
         client = botocore.session.Session().create_client("s3")
         until(lambda: _makes_bucket(client, PRIVATE))
         until(lambda: _makes_bucket(client, PUBLIC))
@@ -97,3 +108,52 @@ def answering(answer):
             yield requests
         finally:
             server.shutdown()
+
+
+@contextmanager
+def far_away(store, seconds=0.03, region=None):
+    """The port of the same store behind a delay, over connections that are kept open as S3's are.
+
+    With a region, requests that were signed for another are redirected, as Amazon does.
+    """
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            time.sleep(seconds)
+            signed = self.headers.get("Authorization")
+            if region and signed and f"/{region}/" not in signed:
+                status, content = 301, b"<Error><Code>PermanentRedirect</Code></Error>"
+                headers = {"Content-Length": len(content)}
+            else:
+                with closing(HTTPConnection("127.0.0.1", store.port)) as upstream:
+                    upstream.request(self.command, self.path, body or None, dict(self.headers))
+                    answer = upstream.getresponse()
+                    status, headers, content = answer.status, dict(answer.getheaders()), answer.read()
+                if headers.pop("Transfer-Encoding", None):
+                    headers["Content-Length"] = len(content)
+            self.send_response_only(status)
+            for name, value in (headers | ({"x-amz-bucket-region": region} if region else {})).items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(content)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.handle_error = lambda *_: None  # a loader that has ended hangs up
+        server.socket.listen(128)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+def upload(folder, location):
+    for path in sorted(Path(folder).rglob("*"), key=lambda path: path.name == "manifest.json"):
+        if path.is_file():
+            storage.write(f"{location}/{path.relative_to(folder)}", path.read_bytes())

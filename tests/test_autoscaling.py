@@ -72,3 +72,10 @@ def test_a_sweep_asks_for_its_nodes_waits_a_bounded_time_and_lets_them_go(cluste
     assert feedbench.report().cells[0]["epochs"][0]["batches"] == [2, 2]
     assert len(feedbench.report().run.hardware) == 2
     until(lambda: "GPU" not in status(), 90)
+
+
+def test_prepare_asks_for_a_node_where_the_head_has_no_cpu(cluster):
+    command = "feedbench", "prepare", "--formats", "parquet", "--limit", "100"
+    result = subprocess.run(command, env=cluster.env | {"RAY_ADDRESS": cluster.address}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert ("for the autoscaler to start a node" in result.stderr, "100 samples" in result.stderr) == (True, True)

@@ -151,7 +151,8 @@ class TrialRecord(Frozen):
     shuffle: bool
     cache: str | None = None
     error: str | None = None
-    unfinished: bool = False  # the failure was the cluster's, so --resume runs the trial again
+    unfinished: bool = False  # the failure was not the cell's own, so --resume runs the trial again
+    foreign_cpus: float = 0  # that other jobs held on its nodes
     log: str = ""  # the ends of the ranks' output, with tracebacks and, after a stall, stacks
     nodes: list[NodeRecord] = Field(default_factory=list)
     ranks: list[RankRecord] = Field(default_factory=list)
@@ -212,6 +213,7 @@ class RunRecord(Frozen):
     cells: list[Cell]
     repeats: int
     notes: list[str]
+    resume_command: str | None = None
 
 
 def save_trial(run_folder: str, record: TrialRecord) -> None:

@@ -13,6 +13,9 @@ class S3Access(NamedTuple):
     region: str
     endpoint: str | None  # of a store that is not Amazon's
 
+    def for_s3fs(self) -> dict[str, Any]:
+        return {"anon": self.anonymous, "endpoint_url": self.endpoint, "client_kwargs": {"region_name": self.region}}
+
 
 # Plain values and no clients, so that a forked worker can use what its parent found.
 _known: dict[tuple[str, Environment], S3Access] = {}

@@ -34,13 +34,7 @@ def filesystem(location: str) -> "S3Files":
 @cache
 def _filesystem(access: s3.S3Access, environment: s3.Environment, process: int) -> "S3Files":
     """A client keeps the credentials that it began with, and its connections do not survive a fork."""
-    return S3Files(
-        anon=access.anonymous,
-        endpoint_url=access.endpoint,
-        client_kwargs={"region_name": access.region},
-        use_listings_cache=False,
-        skip_instance_cache=True,
-    )
+    return S3Files(**access.for_s3fs(), use_listings_cache=False, skip_instance_cache=True)
 
 
 class S3Files(S3FileSystem):

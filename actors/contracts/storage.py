@@ -40,11 +40,6 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
-def s3_endpoint() -> str | None:
-    """The address of an S3 store that is not Amazon's."""
-    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-
-
 def absolute(location: str | os.PathLike[str]) -> str:
     """The same place, named so that it holds from any folder."""
     text = os.fspath(location).removeprefix("file://")

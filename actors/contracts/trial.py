@@ -74,6 +74,7 @@ class TrialSpec(Frozen):
     check_resume: bool = False
     diagnose: bool = False
     stall_timeout: float
+    set_up_timeout: float = 900  # --stall-timeout is for the loader: our own work before it gets at least this long
     use_gpu: bool = False
     folder: str  # the driver's working folder
     python_path: list[str]

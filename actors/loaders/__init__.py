@@ -55,9 +55,16 @@ class BuiltIn:
     needs_ray: bool = False
     splits_by_shard: bool = False  # a reader with less than a shard of its own wastes work, or idles
     local_only: bool = False
+    misreads: tuple[str, ...] = ()  # what its library takes for syntax in a path
+    misreads_remote: tuple[str, ...] = ()  # and in a URI too
     uses_botocore: bool = True  # for S3, so that we can count what it fetches
 
+    def misread_in(self, folder: str) -> str | None:
+        marks = self.misreads + self.misreads_remote if "://" in folder else self.misreads
+        return next((mark for mark in marks if mark in folder), None)
 
+
+_URL_MARKS = ("?", "#")
 _PREFETCH: dict[str, list[Any]] = {"prefetch_factor": [2, 8]}
 _BUFFER: dict[str, list[Any]] = {"shuffle_buffer": [1000, 200, 5000]}
 
@@ -66,7 +73,11 @@ BUILT_IN = {
         "actors.loaders.web_dataset", "webdataset", BufferOptions, _PREFETCH | _BUFFER, splits_by_shard=True
     ),
     "streaming": BuiltIn(
-        "actors.loaders.mosaic", "mds", StreamingOptions, _PREFETCH | {"shuffle_algo": ["py1e", "py1br", "py1s"]}
+        "actors.loaders.mosaic",
+        "mds",
+        StreamingOptions,
+        _PREFETCH | {"shuffle_algo": ["py1e", "py1br", "py1s"]},
+        misreads_remote=_URL_MARKS,
     ),
     "ray": BuiltIn(
         "actors.loaders.ray_data",
@@ -77,10 +88,23 @@ BUILT_IN = {
         uses_botocore=False,
         splits_by_shard=True,
     ),
-    "hf": BuiltIn("actors.loaders.hf_streaming", "parquet", BufferOptions, _PREFETCH | _BUFFER, splits_by_shard=True),
-    "hf-map": BuiltIn("actors.loaders.hf_map", "parquet", TorchOptions, _PREFETCH),
+    "hf": BuiltIn(
+        "actors.loaders.hf_streaming",
+        "parquet",
+        BufferOptions,
+        _PREFETCH | _BUFFER,
+        splits_by_shard=True,
+        misreads=("::",),
+    ),
+    "hf-map": BuiltIn("actors.loaders.hf_map", "parquet", TorchOptions, _PREFETCH, misreads=("::",)),
     "litdata": BuiltIn(
-        "actors.loaders.lit_data", "litdata", LitDataOptions, _PREFETCH, splits_by_shard=True, uses_botocore=False
+        "actors.loaders.lit_data",
+        "litdata",
+        LitDataOptions,
+        _PREFETCH,
+        splits_by_shard=True,
+        uses_botocore=False,
+        misreads_remote=_URL_MARKS,
     ),
     "arrow": BuiltIn("actors.loaders.arrow", "arrow", TorchOptions, _PREFETCH, local_only=True),
 }

@@ -8,6 +8,7 @@ from typing import Any
 import datasets
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from actors.contracts import s3
 from actors.contracts.context import LoaderContext, declare
 from actors.loaders.common import ByShard, worker_settings
 from actors.loaders.shares import Stretch
@@ -18,6 +19,8 @@ def from_parquet(files: list[str], cache: str, **settings: Any) -> Any:
     """Unlike load_dataset("parquet"), this tells no server that it was called."""
     datasets.disable_progress_bars()
     datasets.config.HF_HUB_OFFLINE = False  # no hub is asked, and being offline would forbid S3 too
+    if s3.is_s3(files[0]):
+        settings["storage_options"] = s3.access(files[0]).for_s3fs()
     return datasets.Dataset.from_parquet([glob.escape(file) for file in files], cache_dir=cache, **settings)
 
 

@@ -1,11 +1,13 @@
 """MosaicML Streaming, iterated as the IterableDataset that it is: behind a map-style wrapper it never shuffles."""
 
+from functools import partialmethod
 from typing import Any
 
 from streaming import StreamingDataLoader, StreamingDataset
 from streaming.base.dataset import _ShardState
+from streaming.base.storage.download import S3Downloader
 
-from actors.contracts import storage
+from actors.contracts import s3, storage
 from actors.contracts.context import LoaderContext, declare
 from actors.loaders.common import worker_settings
 
@@ -26,9 +28,13 @@ def make(ctx: LoaderContext) -> Any:
     place = {"local": path}
     if storage.is_remote(path):
         place = {"remote": path, "local": f"{ctx.scratch}/mds", "cache_limit": ctx.options["cache_limit"]}
+    if s3.is_s3(path) and s3.access(path).anonymous:  # it means to fall back to this, but asks too early to notice
+        S3Downloader._create_s3_client = partialmethod(S3Downloader._create_s3_client, unsigned=True)
     options = {name: ctx.options[name] for name in _OWN_OPTIONS}
     kind = _LocalDataset if ctx.options["skip_local_lock"] and not storage.is_remote(path) else StreamingDataset
     dataset = kind(**place, **options, batch_size=ctx.batch_size, shuffle=ctx.shuffle, shuffle_seed=ctx.seed)
+    for stream in dataset.streams:  # or forked workers share the index's connection, and cache each other's bytes
+        stream._downloader.clean_up()
     loader = StreamingDataLoader(
         dataset,
         batch_size=ctx.batch_size,

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +13,9 @@ import ray.data
 from pyarrow.fs import S3FileSystem
 from ray.data import DataContext, ExecutionResources, FileShuffleConfig
 from ray.data._internal.stats import get_or_create_stats_actor
+from ray.data.collate_fn import NumpyBatchCollateFn
 
-from actors.contracts import storage
+from actors.contracts import s3
 from actors.contracts.context import LoaderContext, declare
 from actors.workloads.pipeline import Pipeline, columns_of
 
@@ -23,10 +23,11 @@ _BLOCK_BYTES = 16 << 20
 _TASK_BYTES = 64 << 20  # a core idles between two tasks, so they are few, and as many for each core
 
 
-def _transform(table: Any, pipeline: Pipeline, shuffle: bool) -> Iterator[Any]:
+def _transform(table: Any, pipeline: Pipeline, seed: int | None) -> Iterator[Any]:
     """Rows are shuffled while they are still small. The rank's own buffer would copy each decoded sample twice."""
-    if shuffle:
-        table = table.take(np.random.default_rng().permutation(len(table)))
+    if seed is not None and len(table):
+        epoch = DataContext.get_current()._execution_idx  # which is also what reseeds its shuffle of the files
+        table = table.take(np.random.default_rng([seed, epoch, table["id"][0].as_py()]).permutation(len(table)))
     start, rows = 0, 32
     while start < len(table):  # a block goes out once it is full, and a small image grows seventyfold
         yield (arrays := pipeline.arrays(columns_of(table.slice(start, rows))))
@@ -36,10 +37,10 @@ def _transform(table: Any, pipeline: Pipeline, shuffle: bool) -> Iterator[Any]:
 
 def _filesystem(shard: str) -> Any:
     """Left to itself, Arrow asks Amazon for the bucket's region even where the store is another."""
-    endpoint = storage.s3_endpoint()
-    if not (endpoint and shard.startswith("s3://")):
+    if not s3.is_s3(shard):
         return None
-    return S3FileSystem(endpoint_override=endpoint, region=os.environ.get("AWS_DEFAULT_REGION", "us-east-1"))
+    access = s3.access(shard)
+    return S3FileSystem(anonymous=access.anonymous, region=access.region, endpoint_override=access.endpoint)
 
 
 def _configure(ctx: LoaderContext, cpus: int) -> None:
@@ -69,6 +70,23 @@ def _start_workers(pipeline: Pipeline, cpus: int) -> None:
     ray.get(started)
 
 
+class _Pinning(NumpyBatchCollateFn):
+    """Runs in Ray's prefetching threads, as a DataLoader pins in a thread of its own.
+
+    Ray's `pin_memory` passes over a batch that holds any text, and would pin through GPU 0 on every rank.
+    """
+
+    def __init__(self, ctx: LoaderContext) -> None:
+        self._ctx = ctx
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> Any:
+        import torch
+
+        torch.cuda.set_device(self._ctx.device)
+        tensors = self._ctx.pipeline.tensors(batch)
+        return {name: values.pin_memory() if torch.is_tensor(values) else values for name, values in tensors.items()}
+
+
 class _Batches:
     def __init__(self, ctx: LoaderContext, rows: Any) -> None:
         self._ctx, self._rows, self._epoch = ctx, rows, 0
@@ -78,14 +96,16 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Any]:
         ctx = self._ctx
-        batches = self._rows.iter_batches(
-            batch_size=ctx.batch_size,
-            drop_last=ctx.drop_last,
-            prefetch_batches=ctx.options["prefetch_batches"],
-            local_shuffle_buffer_size=ctx.options["local_shuffle_buffer_size"] if ctx.shuffle else None,
-            local_shuffle_seed=hash((ctx.seed, self._epoch, ctx.rank)) % (1 << 32),
-        )
-        return map(ctx.pipeline.tensors, batches)
+        settings = {
+            "batch_size": ctx.batch_size,
+            "drop_last": ctx.drop_last,
+            "prefetch_batches": ctx.options["prefetch_batches"],
+            "local_shuffle_buffer_size": ctx.options["local_shuffle_buffer_size"] if ctx.shuffle else None,
+            "local_shuffle_seed": hash((ctx.seed, self._epoch, ctx.rank)) % (1 << 32),
+        }
+        if ctx.device.type == "cuda":
+            return iter(self._rows.iter_torch_batches(collate_fn=_Pinning(ctx), device="cpu", **settings))
+        return map(ctx.pipeline.tensors, self._rows.iter_batches(**settings))
 
 
 def make(ctx: LoaderContext) -> Any:
@@ -102,12 +122,18 @@ def make(ctx: LoaderContext) -> Any:
         _start_workers(ctx.pipeline, cpus)
         shuffle = FileShuffleConfig(seed=ctx.seed) if ctx.shuffle else None
         rows = ray.data.read_parquet(
-            shards, filesystem=_filesystem(shards[0]), shuffle=shuffle, override_num_blocks=blocks
+            shards,
+            filesystem=_filesystem(shards[0]),
+            file_extensions=None,  # or it would drop every file whose path holds a ?
+            shuffle=shuffle,
+            override_num_blocks=blocks,
         )
-        rows = rows.map_batches(
-            _transform, batch_size=None, batch_format="pyarrow", fn_args=(ctx.pipeline, ctx.shuffle)
-        )
-        return rows.streaming_split(ctx.world_size, equal=True) if ctx.world_size > 1 else [rows.iterator()]
+        seed = ctx.seed if ctx.shuffle else None
+        rows = rows.map_batches(_transform, batch_size=None, batch_format="pyarrow", fn_args=(ctx.pipeline, seed))
+        if ctx.world_size == 1:
+            return [rows.iterator()]
+        homes = [node for node in ctx.node_ids for _ in range(ctx.world_size // len(ctx.node_ids))]
+        return rows.streaming_split(ctx.world_size, equal=True, locality_hints=homes or None)
 
     each = ctx.data.manifest.samples // ctx.world_size
     delivered = ctx.world_size * (each - each % ctx.batch_size * ctx.drop_last)

@@ -10,7 +10,7 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from actors.contracts import storage
+from actors.contracts import s3, storage
 from actors.contracts.context import LoaderContext, declare
 from actors.contracts.manifest import Manifest
 from actors.contracts.names import TAR_MEMBERS
@@ -33,6 +33,8 @@ def _decoders(manifest: Manifest) -> dict[str, Any]:
 
 def make(ctx: LoaderContext) -> Any:
     shards, fields = ctx.shards("webdataset"), partial(_fields, decoders=_decoders(ctx.data.manifest))
+    if s3.is_s3(shards[0]):
+        s3.access(shards[0])  # once, and not in each worker on the clock
 
     def samples(mine: list[Stretch]) -> Iterator[dict[str, Any]]:
         for shard, start, stop in mine:

@@ -22,10 +22,18 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _has_cuda_driver() -> bool:
+def _libcuda() -> ctypes.CDLL | None:
     with suppress(OSError):
-        return bool(ctypes.CDLL("libcuda.so.1"))
-    return False
+        return ctypes.CDLL("libcuda.so.1")
+    return None
+
+
+def driver_cuda() -> int | None:
+    """The newest CUDA that runs here, by its major version. A compatibility package can raise it above the driver's."""
+    version = ctypes.c_int()
+    if ask := getattr(_libcuda(), "cuDriverGetVersion", None):
+        ask(ctypes.byref(version))
+    return version.value // 1000 or None
 
 
 def hardware(gpus: Gpus, address: str) -> Hardware:
@@ -33,7 +41,7 @@ def hardware(gpus: Gpus, address: str) -> Hardware:
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return Hardware(
         hostname=socket.gethostname(),
-        has_cuda=bool(gpus.names() and _has_cuda_driver()),
+        has_cuda=bool(gpus.names() and _libcuda()),
         address=address,
         cpu=model[1] if model else platform.machine(),
         cpus=usable_cpus(),

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Callable
 
 import numpy as np
 import psutil
@@ -28,7 +29,7 @@ def resident_fraction(paths: list[str]) -> float | None:
     return sum(map(_resident_bytes, paths)) / total
 
 
-def warm(paths: list[str]) -> None:
+def warm(paths: list[str], on_progress: Callable[[int], None] = lambda _: None) -> None:
     """Read the files, as far as three quarters of the free memory go."""
     room, buffer = psutil.virtual_memory().available * 3 // 4, bytearray(1 << 20)
     for path in paths:
@@ -37,14 +38,17 @@ def warm(paths: list[str]) -> None:
             return
         if _resident_bytes(path) < size or not os.access(path, os.W_OK):
             with open(path, "rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
+                while read := file.readinto(buffer):
+                    on_progress(read)
+        else:
+            on_progress(size)
 
 
-def empty(paths: list[str]) -> None:
+def empty(paths: list[str], on_progress: Callable[[int], None] = lambda _: None) -> None:
     """Needs no privilege. Where the system lacks the call, nothing happens, and the resident fraction shows that."""
     if hasattr(os, "posix_fadvise"):
         for path in paths:
             with open(path, "rb") as file:
                 os.fsync(file.fileno())  # pages that are not yet written cannot be dropped
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            on_progress(os.path.getsize(path))

@@ -12,6 +12,8 @@ from actors.train.messages import (
     EPOCH,
     MARKS,
     PHASE,
+    SAMPLES,
+    SET_UP_BYTES,
     Beat,
     Command,
     Event,
@@ -25,10 +27,15 @@ from actors.train.messages import (
     Stop,
 )
 
-# --stall-timeout is for the loader. Our own work before it gets at least this long, whatever that is set to.
-_LEAST_SECONDS = {Phase.SETTING_UP: 900, Phase.IMPORTING: 60}
+_IMPORT_SECONDS = 60  # at least, whatever --stall-timeout is
+_QUIET_SECONDS = 30  # after which a wait says what it is for
 _STOP_SECONDS = 30
 _NO_BATCH = "the loader delivered no batch"
+_BEFORE_THE_LOOP = {
+    Phase.IMPORTING: "importing the loader",
+    Phase.BUILDING: "building the loader",
+    Phase.CACHING: "warming or emptying the page cache",
+}
 _ECHOES = ("Connection closed by peer", "Connection reset by peer", "gloo/transport", "Broken pipe", "NCCL")
 
 
@@ -36,11 +43,13 @@ class Crew(Protocol):
     """The fork servers of a trial's ranks."""
 
     node_ids: tuple[str, ...]
+    cpus_reserved: bool
 
     def seat(self, rank: int) -> Seat: ...
     def meeting_point(self) -> tuple[str, int] | None: ...
     def send(self, command: Command) -> None: ...
     def receive(self, timeout: float) -> list[Event]: ...
+    def tell(self, message: str) -> None: ...
 
 
 class TrialFailed(Exception):
@@ -116,10 +125,8 @@ class Conductor:
         crew, stage = self._crew, uuid.uuid4().hex[:10]
         meeting_point = crew.meeting_point()
         for rank in self._ranks:
-            seat = crew.seat(rank)
-            crew.send(
-                Start(stage, rank, self._spec, purpose, seat, crew.node_ids, meeting_point, given and given[rank])
-            )
+            place = crew.seat(rank), crew.node_ids, meeting_point
+            crew.send(Start(stage, rank, self._spec, purpose, *place, given and given[rank], crew.cpus_reserved))
         results: dict[int, Result] = {}
         try:
             stall = self._await_results(stage, results)
@@ -149,7 +156,10 @@ class Conductor:
     def _await_results(self, stage: str, results: dict[int, Result]) -> str | None:
         """Until every rank has answered or one has failed. Returns the description of a stall, if there is one."""
         beats: dict[int, Beat] = {}
-        moved = time.monotonic()
+        moved, quiet_seconds = time.monotonic(), _QUIET_SECONDS
+        told = moved
+        least = {Phase.SETTING_UP: self._spec.set_up_timeout, Phase.IMPORTING: _IMPORT_SECONDS}
+        least[Phase.CACHING] = least[Phase.SETTING_UP]
         while len(results) < len(self._ranks) and not any(result.error for result in results.values()):
             events = self._events(stage)
             for event in events:
@@ -160,9 +170,13 @@ class Conductor:
             if self._on_beats and events and len(beats) == len(self._ranks):
                 self._on_beats(list(beats.values()))
             phases = [Phase(beats[rank].counters[PHASE]) if rank in beats else Phase.SETTING_UP for rank in self._ranks]
-            patience = max(self._spec.stall_timeout, *(_LEAST_SECONDS.get(phase, 0) for phase in phases))
-            if time.monotonic() - moved > patience:
+            patience = max(self._spec.stall_timeout, *(least.get(phase, 0) for phase in phases))
+            idle = time.monotonic() - moved
+            if idle > patience:
                 return f"stalled: no progress for {patience:g} s, {_whereabouts(beats)}. The record has the stacks"
+            if time.monotonic() - told > quiet_seconds:
+                told, quiet_seconds = time.monotonic(), min(2 * quiet_seconds, 600)
+                self._crew.tell(f"{self._spec.cell.name}: {_progress(beats, idle, patience)}.")
         return None
 
     def _stop(self, stage: str, manner: Any, results: dict[int, Result]) -> None:
@@ -179,6 +193,15 @@ class Conductor:
                         self._logs.append(f"--- rank {event.rank}\n{event.log}")
 
 
+def _progress(beats: dict[int, Beat], idle: float, patience: float) -> str:
+    if idle > _QUIET_SECONDS / 3:
+        return f"no progress for {idle:.0f} s, {_whereabouts(beats)}. It is stopped after {patience:g} s"
+    if samples := sum(beat.counters[SAMPLES] for beat in beats.values()):
+        return f"{samples:,} samples so far"
+    size = max((beat.counters[SET_UP_BYTES] for beat in beats.values()), default=0)
+    return f"still setting up, {_whereabouts(beats)}" + (f" ({size / 1e9:,.1f} GB so far)" if size else "")
+
+
 def _whereabouts(beats: dict[int, Beat]) -> str:
     """Where the rank is that holds up the others: in its loader, rather than in a step or waiting for them."""
 
@@ -188,9 +211,7 @@ def _whereabouts(beats: dict[int, Beat]) -> str:
             return in_step, f"{'in a step' if in_step else 'waiting for a batch'} in epoch {beat.counters[EPOCH]}"
         if phase == Phase.WAITING:
             return 2, "waiting for the other ranks"
-        return 0, {Phase.BUILDING: "building the loader", Phase.IMPORTING: "importing the loader"}.get(
-            phase, "starting"
-        )
+        return 0, _BEFORE_THE_LOOP.get(phase, "starting")
 
     if not beats:
         return "before any rank had started"

@@ -11,6 +11,7 @@ import gc
 import importlib
 import mmap
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -25,7 +26,7 @@ from typing import NoReturn
 
 import psutil
 
-from actors.train.messages import COUNTERS, Beat, Gone, Result, Start, Stop
+from actors.train.messages import COUNTERS, PHASE, SET_UP_BYTES, Beat, Gone, Phase, Result, Start, Stop
 
 _BEAT_SECONDS = 0.5
 _GENTLE_SECONDS = 5
@@ -39,6 +40,7 @@ class Child:
         self.start = start
         self.answered = False
         self._status: int | None = None
+        self._scratch_bytes, self._next_look = 0, 0.0
         self._scratch = Path(tempfile.gettempdir(), f"feedbench-{start.stage}-{start.seat.node}")
         self._scratch.mkdir(mode=0o700, exist_ok=True)
         # Without names, and the first in memory: neither is lost with the scratch folder or stopped by a full disk.
@@ -96,6 +98,15 @@ class Child:
             self._status = os.waitstatus_to_exitcode(status) if pid else None
         return self._status is not None
 
+    def beat(self) -> Beat:
+        """A loader that copies its data while it is built is making progress for as long as the copy grows."""
+        if self.counters[PHASE] == Phase.BUILDING and (began := time.monotonic()) >= self._next_look:
+            grown = max(_bytes_in(self._scratch) - self._scratch_bytes, 0)
+            self._scratch_bytes += grown
+            self.counters[SET_UP_BYTES] += grown
+            self._next_look = began + 20 * (time.monotonic() - began)  # many files must not cost a core
+        return Beat(self.start.stage, self.start.rank, tuple(self.counters))
+
     def answer(self) -> Result | None:
         """The result, or word of the rank's death. Its workers may hold the pipe open, so silence proves nothing."""
         ended = self._has_ended()
@@ -150,6 +161,15 @@ class Child:
                         _posixshmem.shm_unlink(name)
 
 
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                total += os.lstat(f"{parent}/{name}").st_size
+    return total
+
+
 def serve(owner: Connection) -> None:
     children: dict[tuple[str, int], Child] = {}
     next_beat = 0.0
@@ -164,7 +184,7 @@ def serve(owner: Connection) -> None:
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + _BEAT_SECONDS * 0.9
                 for child in running:
-                    owner.send(Beat(child.start.stage, child.start.rank, tuple(child.counters)))
+                    owner.send(child.beat())
             if owner in ready:
                 _obey(owner.recv(), children, owner)
     except (EOFError, ConnectionError):
@@ -216,6 +236,9 @@ def main() -> None:
     descriptor, *modules = sys.argv[1:]
     _stand_in_front(int(descriptor))
     try:
+        with suppress(OSError, ValueError):  # as Ray does for its own processes
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
         gc.disable()  # imports leave little to collect, and looking for it takes a fifth of their time
         for entry in ("actors.train.rank", *modules):
             with suppress(Exception):  # the trial that needs it will meet the error, and report it

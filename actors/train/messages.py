@@ -36,6 +36,7 @@ class Start:
     node_ids: tuple[str, ...]
     meeting_point: tuple[str, int] | None  # rank 0's address, where the ranks are on several nodes
     given: Any = None  # what an earlier stage left for this rank
+    cpus_reserved: bool = False  # whether Ray has been told to keep all tasks off the nodes
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,13 @@ class Phase(IntEnum):
     BUILDING = 2
     LOOPING = 3
     WAITING = 4  # for the other ranks
+    CACHING = 5
 
 
 # The counters that a rank shares with its fork server. A batch is two marks: its arrival, and its step's end.
-PHASE, EPOCH, MARKS, SAMPLES, WAITED_MICROSECONDS = range(5)
-COUNTERS = 5
+# SET_UP_BYTES counts what is read into the page cache or copied into the scratch folder, which can take hours.
+PHASE, EPOCH, MARKS, SAMPLES, WAITED_MICROSECONDS, SET_UP_BYTES, USES_RAY = range(7)
+COUNTERS = 7
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import random
 import re
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -30,7 +31,7 @@ from actors.metrics.downloads import Downloads
 from actors.metrics.host import TrialProcesses
 from actors.train import group
 from actors.train.loop import Loop, set_epoch
-from actors.train.messages import EPOCH, PHASE, Leg, Measured, Phase, Start
+from actors.train.messages import EPOCH, PHASE, SET_UP_BYTES, USES_RAY, Leg, Measured, Phase, Start
 from actors.train.shard_count import count_shards
 from actors.train.steps import make_step
 from actors.workloads.pipeline import IdsOnly, Pipeline, UserPipeline, columns_of, rows_of
@@ -66,6 +67,8 @@ class Rank:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [spec.folder, os.environ.get("PYTHONPATH")]))
         multiprocessing.set_start_method("fork", force=True)
         self.processes = TrialProcesses() if start.node_ids and not start.seat.local_rank else None
+        if start.cpus_reserved:
+            threading.Thread(target=_notice_ray, args=(counters,), daemon=True).start()
         device = group.join_group(start)
         self.peers = group.Peers()
         for seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -112,13 +115,16 @@ class Rank:
         data = self.spec.data
         if not state or not data or self.start.seat.local_rank:
             return None
-        self.counters[PHASE] = Phase.SETTING_UP
+        self.counters[PHASE] = Phase.CACHING
         # A loader that copied the data to its scratch folder reads that copy.
         files = [str(path) for path in Path(self.ctx.scratch).rglob("*.arrow")]
         if not files and not storage.is_remote(data.folder):
             files = [f"{data.folder}/{n}" for n in data.manifest.files if n.partition("/")[0] in self.ctx.formats_read]
-        (page_cache.warm if state == "warm" else page_cache.empty)(files)
+        (page_cache.warm if state == "warm" else page_cache.empty)(files, self._count_set_up)
         return page_cache.resident_fraction(files)
+
+    def _count_set_up(self, size: int) -> None:
+        self.counters[SET_UP_BYTES] += size
 
     def epoch(self, loader: Any, number: int | None, max_batches: int | None, after_step: Any = None) -> RankEpoch:
         self.meet()
@@ -210,6 +216,13 @@ class Rank:
         self.set_cache(self.start.given)
         epoch = self.epoch(loader, 0, self.spec.max_batches, _deadline(_ALONE_SECONDS))
         return epoch.model_copy(update={"ids": None})
+
+
+def _notice_ray(counters: Any) -> None:
+    """A loader that joins the cluster needs the node's CPUs for its tasks, and the trial then lends them."""
+    while not getattr(sys.modules.get("ray"), "is_initialized", bool)():
+        time.sleep(0.25)
+    counters[USES_RAY] = 1
 
 
 def _deadline(seconds: float) -> Callable[[], bool]:

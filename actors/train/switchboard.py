@@ -1,12 +1,16 @@
 """The actor through which trials lease nodes and talk to the Ray Train workers on them."""
 
 import asyncio
+import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from actors.train.messages import Command, Event, Lost
+from actors.train.messages import Command, Event, Lost, Start, Stop
+
+_START_SECONDS = 900  # for a node's workers, which may import from slow storage
+_QUIET_SECONDS = 30
 
 
 @dataclass
@@ -17,8 +21,14 @@ class Station:
     address: str
     sampler: Any
     workers: int
+    cpus: int
     ready: set[int] = field(default_factory=set)
     holder: str | None = None
+    running: set[tuple[int, str, int]] = field(default_factory=set)  # the seat, stage and rank of each live rank
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self.ready) == self.workers
 
 
 class Switchboard:
@@ -31,6 +41,9 @@ class Switchboard:
         self._changed = asyncio.Condition()
         self._short_since: dict[int, float] = {}  # kept, so that the trials after one that gave up do not wait again
         self._turn = asyncio.Lock()
+        self._asking: set[str] = set()
+        self._heard: dict[str, float] = {}  # when each trial last called
+        self._messages: list[str] = []
 
     def __repr__(self) -> str:
         return "switchboard"
@@ -43,6 +56,7 @@ class Switchboard:
 
     async def add(self, station: Station) -> None:
         self._stations[station.id] = station
+        await self._announce()
 
     async def remove(self, node_id: str, cause: str, lost: bool = True) -> None:
         """Send a node's workers home. A trial on it is told that the node is lost."""
@@ -73,6 +87,15 @@ class Switchboard:
             for trial in self._events
         }
 
+    async def messages(self) -> list[str]:
+        """What trials have had to tell the user since the last call."""
+        taken, self._messages = self._messages, []
+        return taken
+
+    async def silent_seconds(self, trial: str) -> float:
+        now = time.monotonic()
+        return 0 if trial in self._asking else now - self._heard.setdefault(trial, now)
+
     # For the Train workers.
 
     async def next_command(self, node_id: str, seat: int) -> Command | None:
@@ -98,47 +121,80 @@ class Switchboard:
 
     # For the trials.
 
-    async def lease(self, trial: str, count: int, patience: float) -> list[Station]:
+    async def tell(self, trial: str, message: str | None) -> None:
+        """With no message, only a sign of life."""
+        self._heard[trial] = time.monotonic()
+        if message:
+            self._messages.append(message)
+
+    async def lease(self, trial: str, count: int, patience: float, only: str | None = None) -> list[Station]:
         """Whole nodes, first come first served. None, if for `patience` seconds there are too few even to wait for."""
+        self._asking.add(trial)
+        told, began = set[str](), time.monotonic()
+        try:
+            async with self._turn, self._changed:
+                while trial in self._asking:  # until it is released, as a trial is whose task has been killed
+                    present = [station for station in self._stations.values() if only in (None, station.id)]
+                    ready = [station for station in present if station.is_ready]
+                    if len(ready) >= count:
+                        self._short_since.pop(count, None)
+                        if len(free := [station for station in ready if not station.holder]) >= count:
+                            return self._grant(trial, free[:count])
+                    else:
+                        waited = time.monotonic() - self._short_since.setdefault(count, time.monotonic())
+                        limit = patience if len(present) < count else max(patience, _START_SECONDS)
+                        if waited >= limit:
+                            break
+                        reason = _shortage(len(present), count, limit, time.monotonic() - began)
+                        if reason and reason not in told:
+                            told.add(reason)
+                            self._messages.append(reason)
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._changed.wait(), 1)
+            return []
+        finally:
+            self._asking.discard(trial)
+            self._heard[trial] = time.monotonic()
 
-        def free() -> list[Station]:
-            return [s for s in self._stations.values() if not s.holder and len(s.ready) == s.workers]
-
-        clock = asyncio.get_running_loop().time
-        async with self._turn, self._changed:
-            while len(free()) < count:
-                if sum(len(s.ready) == s.workers for s in self._stations.values()) >= count:
-                    self._short_since.pop(count, None)
-                elif clock() - self._short_since.setdefault(count, clock()) >= patience:
-                    return []
-                try:
-                    await asyncio.wait_for(self._changed.wait(), 1)
-                except TimeoutError:
-                    continue
-            self._short_since.pop(count, None)
-            leased = free()[:count]
-            for station in leased:
-                station.holder = trial
-            self._events[trial] = asyncio.Queue()
-            return leased
+    def _grant(self, trial: str, stations: list[Station]) -> list[Station]:
+        for station in stations:
+            station.holder = trial
+        self._events[trial] = asyncio.Queue()
+        return stations
 
     async def release(self, trial: str) -> None:
+        """The driver calls this too, for a trial that could not: its ranks must not run on beside the next."""
         for station in self._stations.values():
             if station.holder == trial:
                 station.holder = None
+                while station.running:
+                    seat, stage, rank = station.running.pop()
+                    self._commands[station.id, seat].put_nowait(Stop(stage, rank, "now"))
+        self._asking.discard(trial)
         self._events.pop(trial, None)
         self._live.pop(trial, None)
         await self._announce()
 
-    async def command(self, node_id: str, seat: int, command: Command) -> None:
-        if node_id in self._stations:
+    async def command(self, trial: str, node_id: str, seat: int, command: Command) -> None:
+        if (station := self._stations.get(node_id)) and station.holder == trial:
+            note = station.running.add if isinstance(command, Start) else station.running.discard
+            note((seat, command.stage, command.rank))
             self._commands[node_id, seat].put_nowait(command)
 
     async def events(self, trial: str, timeout: float, live: Any) -> list[Event]:
-        self._live[trial] = live
+        self._live[trial], self._heard[trial] = live, time.monotonic()
         queue = self._events[trial]
         try:
             first = await asyncio.wait_for(queue.get(), timeout)
         except TimeoutError:
             return []
         return [first, *(queue.get_nowait() for _ in range(queue.qsize()))]
+
+
+def _shortage(present: int, needed: int, limit: float, waited: float) -> str | None:
+    """What a lease is waiting for, once that is no longer the usual start of a sweep."""
+    if present < needed and waited > 3:
+        return f"A trial needs {needed} node(s), and {present} are left. Waiting up to {limit:g} s for more to join."
+    if present >= needed and waited > _QUIET_SECONDS:
+        return f"Waiting up to {limit:g} s for Ray Train's workers to start."
+    return None

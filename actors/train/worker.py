@@ -5,9 +5,20 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.train.backend import Backend, BackendConfig
 
 from actors.train.launcher import Launcher
 from actors.train.messages import Lost
+
+
+class _SharedGpus(Backend):
+    share_cuda_visible_devices = True  # a rank picks its GPU by its local rank, and NCCL sees its peers
+
+
+class SharedGpusConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpus
 
 
 def serve(config: dict[str, Any]) -> None:

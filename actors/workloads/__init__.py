@@ -1,6 +1,7 @@
 """One module for each kind of data. Each has `pipeline(data, seq_len)` and the models that it can feed."""
 
 from actors.contracts.names import Modality
+from actors.contracts.reference import Reference
 from actors.contracts.trial import TINY_MODEL
 
 MODULES: dict[Modality, str] = {
@@ -18,3 +19,7 @@ MODEL_IMPORTS = {
     "clip": ("transformers.models.clip.modeling_clip",),
     TINY_MODEL: (),
 }
+
+
+def model_reference(name: str) -> Reference:
+    return Reference(label=name, source="actors.workloads.models", name=name.capitalize())

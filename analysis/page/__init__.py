@@ -79,6 +79,7 @@ def render(results: Results) -> str:
         rows=[(result, [show(result) for show in columns.values()]) for result in table.in_reading_order(results)],
         problems=table.problems(results),
         remarks=table.small_print(results),
+        missing=table.what_is_missing(results),
         hardware=list(dict.fromkeys(map(describe, results.run.hardware))),
         command=command_line(results.run.command, results.run.job),
         job="".join(f"{key}: {json.dumps(value)}\n" for key, value in results.run.job.items()),
