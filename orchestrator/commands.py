@@ -1,4 +1,7 @@
-"""What each command does with its arguments, what it prints, and its exit status."""
+"""What each command does with its arguments, what it prints, and its exit status.
+
+Each imports its own code, so that `doctor` runs where the other commands' libraries are missing.
+"""
 
 import errno
 import json
@@ -18,13 +21,8 @@ from actors.contracts.storage import WriteError
 from analysis import table
 from analysis.results import Results
 from analysis.text import printable
-from orchestrator import api
 from orchestrator.console import PlainConsole, console, say
-from orchestrator.doctor import doctor
-from orchestrator.dry_run import dry_run
 from orchestrator.job import Job
-from orchestrator.resuming import resume_command
-from orchestrator.run import execute_within
 from orchestrator.run_folder import REPORT_FILE
 from orchestrator.stopping import Interrupted, sigterm_as_ctrl_c
 
@@ -88,11 +86,17 @@ def _of_results(results: Results) -> Answer:
 
 
 def _prepare(call: Call) -> Answer:
+    from orchestrator import api
+
     api.prepare(**call.arguments)
     return Answer()
 
 
 def _grid(call: Call) -> Answer:
+    from orchestrator.dry_run import dry_run
+    from orchestrator.resuming import resume_command
+    from orchestrator.run import execute_within
+
     job = Job.load(call.arguments.pop("job"), call.arguments)
     if job.dry_run:
         return Answer(*dry_run(job, call.command))
@@ -106,15 +110,21 @@ def _grid(call: Call) -> Answer:
 
 
 def _report(call: Call) -> Answer:
+    from orchestrator import api
+
     return _of_results(api.report(call.arguments.pop("dir"), **call.arguments))
 
 
 def _compare(call: Call) -> Answer:
+    from orchestrator import api
+
     changes = api.compare(**call.arguments)
     return Answer(table.comparison(changes), changes.as_json(), int(changes.regressed))
 
 
 def _doctor(call: Call) -> Answer:
+    from orchestrator.doctor import doctor
+
     health = doctor(**call.arguments)
     verdict = Text("\nFit to measure on." if health.fit else "\nNot fit to measure on.", "bold")
     return Answer([*table.health(health.checks), verdict], health.as_json(), int(not health.fit))

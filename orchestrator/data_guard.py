@@ -58,7 +58,7 @@ class DataGuard:
                 note(f"{data.folder} has no checksums to rule out damage. feedbench prepare --force adds them.")
             try:
                 files = corrupt_files(data, suspect, only_touched=False) if suspect else []
-                files += corrupt_files(data, others, only_touched=True) if others else []
+                files += corrupt_files(data, others, only_touched=not files) if others else []
             except (OSError, UsageError) as error:
                 note(f"{data.folder} could not be checked for damage: {storage.explain(error)}")
                 continue

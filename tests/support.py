@@ -200,3 +200,10 @@ def save_run(output_dir, records, versions=None, **job):
     for record in records:
         save_trial(folder, record)
     return folder
+
+
+def can_mount():
+    return (
+        bool(shutil.which("unshare"))
+        and not subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode
+    )

@@ -299,10 +299,11 @@ def copy_of(data_dir, with_manifest):
     return sorted(Path("arrow").iterdir())
 
 
-@pytest.mark.parametrize(("shard", "with_manifest"), [(0, True), (5, True), (11, True), (0, False), (5, False)])
+@pytest.mark.parametrize("with_manifest", [True, False])
+@pytest.mark.parametrize("shard", [0, 5, 11])
 def test_a_missing_shard_is_refused(data_dir, shard, with_manifest):
     copy_of(data_dir, with_manifest)[shard].unlink()
-    with pytest.raises(UsageError, match="is missing"):
+    with pytest.raises(UsageError, match=r"(is|are) missing"):
         ArrowLoader("arrow", 8)
 
 

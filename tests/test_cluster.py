@@ -293,7 +293,21 @@ def test_every_loader_reads_photos_from_a_far_store_across_two_nodes(cluster, da
         upload(data_dir / "images", f"{PRIVATE}/data/images")
         with far_away(store) as port, pointed_at(port):
             keys = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
-            grid = "--all", "--batch-size", 8, "--ranks", 4, "--num-workers", 2, "--epochs", 1, "--repeats", 1
+            grid = (
+                "--all",
+                "--batch-size",
+                8,
+                "--ranks",
+                4,
+                "--num-workers",
+                2,
+                "--epochs",
+                1,
+                "--repeats",
+                1,
+                "--step",
+                "none",
+            )
             where = "--data-dir", f"{PRIVATE}/data", "--output-dir", f"{PRIVATE}/results"
             finish(on_cluster(cluster, "feedbench", "run", *grid, *where, **keys))
             records, cells = trials(f"{PRIVATE}/results"), feedbench.report(f"{PRIVATE}/results").cells
@@ -304,7 +318,7 @@ def test_every_loader_reads_photos_from_a_far_store_across_two_nodes(cluster, da
 def test_the_doctor_starts_ranks_on_each_node_and_across_them(cluster, project, tmp_path):
     job = cluster.submit("feedbench", "doctor", "--json", "--output-dir", tmp_path / "out", folder=project)
     output = job.communicate(timeout=250)[0]
-    checks = json.loads(re.search(r"(?s)\{\n \"fit.*\n\}", output)[0])["checks"]
+    checks = json.loads(re.search(r"(?s)\{\n \"fit.*?\n\}", output)[0])["checks"]
     passed = {(check["name"], check["node"]) for check in checks if check["status"] == "pass"}
     assert {(name, node) for name in ("all_reduce", "storage", "shm") for node in WORKERS} <= passed
     assert ("network", None) in passed

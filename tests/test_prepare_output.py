@@ -21,7 +21,7 @@ import pytest
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
-from support import marked_processes, stored, until, write_jsonl
+from support import can_mount, marked_processes, stored, until, write_jsonl
 
 import feedbench
 from actors.contracts import storage
@@ -410,9 +410,7 @@ def test_a_replaced_data_set_keeps_its_permissions(prepare):
     assert {path.stat().st_gid for path in folder.rglob("*")} == {group}
 
 
-@pytest.mark.skipif(
-    subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode, reason="cannot mount a small disk"
-)
+@pytest.mark.skipif(not can_mount(), reason="cannot mount a small disk")
 def test_a_full_disk_is_named_and_gets_its_room_back(tokenizer):
     write_jsonl("a.jsonl", ["word " * 200] * 1000)
     Path("fills.py").write_text(

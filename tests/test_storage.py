@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from s3_store import PRIVATE, PUBLIC, SECRET, answering, s3_store, without_credentials
-from support import cli, needs, own, stored, write_jsonl
+from support import can_mount, cli, needs, own, stored, write_jsonl
 
 import feedbench
 from actors.contracts import storage
@@ -218,9 +218,7 @@ def test_errors_of_other_clients_are_explained_too():
     assert storage.explain(ValueError("two\nlines")) == "two lines"
 
 
-@pytest.mark.skipif(
-    subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode, reason="cannot mount a small disk"
-)
+@pytest.mark.skipif(not can_mount(), reason="cannot mount a small disk")
 def test_a_full_disk_fails_the_cell_with_that_cause_and_still_prints_the_table():
     os.mkdir("small")
     Path("big.py").write_text("def make(ctx):\n    return [range(n, n + 1000) for n in range(0, 100_000, 1000)]\n")

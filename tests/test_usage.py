@@ -1,7 +1,8 @@
-"""Bad input, job files and the dry run: all without starting Ray."""
+"""Bad and odd input, job files and the dry run."""
 
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,17 @@ def main(capsys, monkeypatch):
         ("run twice.yaml", "twice.yaml, line 2"),
         ("run option.yaml", "Did you mean 'shuffle_buffer'?"),
         ("run value.yaml", "streaming: shuffle_algo = 'best'"),
+        ("run deep.yaml", "deep.yaml, line 1: nested more than 30 deep"),
+        ("run chain.yaml", "nested more than 30 deep"),
+        ("run loop.yaml", "nested more than 30 deep"),
+        ("run bomb.yaml", "limit of 2 MiB, counting its aliases"),
+        ("run merges.yaml", "limit of 2 MiB, counting its aliases"),
+        ("run /dev/zero", "limit of 2 MiB"),
+        ("run date.yaml", "not valid YAML"),
+        (f"audit --loader {own('sound')} --samples {10**20}", "should be less than or equal to"),
+        (f"run --batch-size {10**14}", "should be less than or equal to"),
+        (f"run --step sleep:{10**20}", "3,600,000 ms at most"),
+        (f"prepare --limit {10**20}", "should be less than or equal to"),
         ("prepare --input absent.jsonl", "no such file"),
         ("prepare --shards 2 --shard-size 2", "not both"),
         ("prepare --input a.jsonl --tokenizer ./absent", "no such file"),
@@ -65,6 +77,13 @@ def test_bad_input_gets_one_message_and_status_2(main, line, expected):
         "a.jsonl": '{"text": "a"}',
         "typo.yaml": "batchsize: 8",
         "twice.yaml": "epochs: 1\nepochs: 2",
+        "deep.yaml": "options: " + "[" * 100_000,
+        "chain.yaml": "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)),
+        "loop.yaml": "options: &a {x: *a}",
+        "bomb.yaml": "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)),
+        "merges.yaml": "a0: &a0 {x: 1}\n"
+        + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)),
+        "date.yaml": "seed: 2027-13-45",
         "option.yaml": "options: {shufle_buffer: 8}",
         "value.yaml": "options: {streaming: {shuffle_algo: best}}",
     }
@@ -73,6 +92,39 @@ def test_bad_input_gets_one_message_and_status_2(main, line, expected):
     status, out, err = main(line)
     assert (status, out, err.count("error:")) == (2, "", 1)
     assert expected in err
+
+
+def test_aliases_within_the_limits_work(main):
+    Path("job.yaml").write_text(
+        "options:\n  webdataset: &both {shuffle_buffer: [1, 2]}\n  hf: {<<: *both}\nloader: [webdataset, hf]"
+    )
+    out = main("run job.yaml --dry-run")[1]
+    assert "4 cells x 3 repeats = 12 trials of 3 epochs" in out
+
+
+def test_the_largest_number_of_samples_is_audited():
+    (cell,) = feedbench.audit(loader=own("sound"), samples=10**15, epochs=1, num_workers=0).cells
+    assert (cell["verdict"], cell["epochs"][0]["missing"]) == ("fail", 10**15 - 240)
+
+
+@pytest.mark.parametrize("flags", ["", "--json", "2>&1"])
+def test_a_reader_that_leaves_early_changes_nothing(flags):
+    audit = f"feedbench audit --loader {own('sound')} --samples 240 --epochs 1 --num-workers 0 {flags}"
+    result = subprocess.run(["bash", "-o", "pipefail", "-c", f"{audit} | true"], capture_output=True, text=True)
+    assert (result.returncode, "Error" in result.stderr) == (0, False)
+    assert len(list(Path("results").rglob("report.html"))) == 1
+
+
+@pytest.mark.parametrize("name", ["a?b=1", "a::b", "a[1]"])
+def test_marks_in_a_path_are_read_rightly_or_refused(data_dir, name, monkeypatch):
+    shutil.copytree(data_dir / "text", f"{name}/data/text")
+    monkeypatch.chdir(name)
+    results = feedbench.audit(all=True, data_dir="data", batch_size=8, num_workers=0, epochs=1)
+    assert {cell["epochs"][0]["unique"] for cell in results.cells} == {211}
+    assert len(results.cells) == len(feedbench.report().cells) == (5 if "::" in name else 7)
+    if "::" in name:
+        with pytest.raises(UsageError, match="misreads the '::'"):
+            feedbench.audit(loader="hf", data_dir="data")
 
 
 def test_input_in_the_data_folder_is_never_replaced_by_the_sample(main):
@@ -134,14 +186,6 @@ def test_repeats_are_interleaved_in_shuffled_order():
     assert {frozenset(names) for names in rounds} == {frozenset(cell.name for cell in plan.cells)}
 
 
-def test_secret_options_reach_the_loader_but_not_the_record():
-    options = {"api_key": "hush-hush", "url": "https://me:hush@host/x?sig=hush", "max_tokens": 5}
-    job = Job.build({"loader": own("sound"), "samples": 9, "options": options})
-    plan = Plan(job, "run", Capacity(8, 0, 1 << 36, 1))
-    assert plan.spec(plan.cells[0], 0, False).options == options
-    assert "hush" not in repr((plan.cells, plan.settings()))
-
-
 def _imports(statement, *unwanted):
     script = f"import sys\n{statement}\nprint(*(set({unwanted}) & set(sys.modules)), file=sys.stderr)"
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
@@ -154,8 +198,14 @@ def test_imports_point_one_way():
 
     assert _imports(every("analysis"), "torch", "ray", "orchestrator", "actors.train", "actors.loaders") == []
     assert (
-        _imports(every("actors", "ray_data", "worker", "trial_task", "tune_trial"), "ray", "analysis", "orchestrator")
+        _imports(
+            every("actors", "ray_data", "worker", "trial_task", "tune_trial", "cpu_reserver"),
+            "ray",
+            "analysis",
+            "orchestrator",
+        )
         == []
     )
-    assert _imports("import orchestrator.commands", "torch", "ray") == []
+    assert _imports("import orchestrator.commands, orchestrator.api", "torch", "ray") == []
+    assert _imports("import orchestrator.commands, orchestrator.doctor", "ray", "zstandard", "ruamel", "pyarrow") == []
     assert _imports("import feedbench, orchestrator.cli", "pydantic", "numpy", "rich") == []

@@ -1,10 +1,13 @@
 """MosaicML Streaming, iterated as the IterableDataset that it is: behind a map-style wrapper it never shuffles."""
 
+import zlib
 from functools import partialmethod
+from itertools import count
 from typing import Any
 
 from streaming import StreamingDataLoader, StreamingDataset
 from streaming.base.dataset import _ShardState
+from streaming.base.shared import prefix
 from streaming.base.storage.download import S3Downloader
 
 from actors.contracts import s3, storage
@@ -30,6 +33,8 @@ def make(ctx: LoaderContext) -> Any:
         place = {"remote": path, "local": f"{ctx.scratch}/mds", "cache_limit": ctx.options["cache_limit"]}
     if s3.is_s3(path) and s3.access(path).anonymous:  # it means to fall back to this, but asks too early to notice
         S3Downloader._create_s3_client = partialmethod(S3Downloader._create_s3_client, unsigned=True)
+    # Its shared memory is numbered from 0, and nodes that share a machine would race for the same number.
+    prefix._each_prefix_int = lambda: count(zlib.crc32(ctx.scratch.encode()))
     options = {name: ctx.options[name] for name in _OWN_OPTIONS}
     kind = _LocalDataset if ctx.options["skip_local_lock"] and not storage.is_remote(path) else StreamingDataset
     dataset = kind(**place, **options, batch_size=ctx.batch_size, shuffle=ctx.shuffle, shuffle_seed=ctx.seed)
