@@ -207,5 +207,5 @@ def test_imports_point_one_way():
         == []
     )
     assert _imports("import orchestrator.commands, orchestrator.api", "torch", "ray") == []
-    assert _imports("import orchestrator.commands, orchestrator.doctor", "ray", "zstandard", "ruamel", "pyarrow") == []
+    assert _imports("import orchestrator.commands, orchestrator.doctor", "ray", "isal", "ruamel", "pyarrow") == []
     assert _imports("import feedbench, orchestrator.cli", "pydantic", "numpy", "rich") == []
