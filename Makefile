@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint pins
+.PHONY: setup demo test test-fast lint pins
 
 setup: .venv/installed
 
@@ -18,6 +18,10 @@ demo: setup
 
 test: setup
 	"$(BIN)/pytest"
+
+# No Ray.
+test-fast: setup
+	"$(BIN)/pytest" tests/unit
 
 lint: setup
 	"$(BIN)/ruff" check .

@@ -3,33 +3,33 @@
 from collections import defaultdict
 from typing import Any
 
-from actors.contracts.record import RunRecord
-from analysis.advice import Advice, recommendation, subject_of
-from analysis.cells import CellResult, cell_results, never_run
-from analysis.export import frame
-from analysis.ranking import Contest, rank
-from analysis.scripts import script
-from analysis.search import choose
-from analysis.text import listed
-from analysis.trials import Trial
-from analysis.unfinished import missing_trials
+from feedbench.actors.contracts.record import RunRecord
+from feedbench.analysis.report.advice import Advice, recommendation, subject_of
+from feedbench.analysis.report.export import frame
+from feedbench.analysis.report.scripts import script
+from feedbench.analysis.stats.cells import CellResult, cell_results, never_run
+from feedbench.analysis.stats.ranking import RankingGroup, rank
+from feedbench.analysis.stats.search import choose
+from feedbench.analysis.stats.trials import TrialSummary
+from feedbench.analysis.stats.unfinished import missing_trials
+from feedbench.analysis.text import listed
 
 
 class Results:
-    def __init__(self, folder: str, run: RunRecord, trials: list[Trial]) -> None:
+    def __init__(self, folder: str, run: RunRecord, trials: list[TrialSummary]) -> None:
         self.folder, self.run = folder, run
         self._values: dict[tuple[str, str], set[str]] = defaultdict(set)  # that each loader's options take
         for cell in run.cells:
             for key, value in cell.options.items():
                 self._values[cell.loader, key].add(repr(value))
         self.results = cell_results(trials, run.cells, run.repeats)
-        self.contests = rank(self.results)
+        self.ranking_groups = rank(self.results)
         if run.command == "tune":
-            self.contests = self._finals()
+            self.ranking_groups = self._finals()
         self.missing = missing_trials(run, trials)
         tried = {result.cell.name for result in self.results}
         self.never_run = [never_run(cell) for cell in run.cells if cell.name not in tried and run.command != "tune"]
-        self.advice = [self._advice(contest) for contest in self.contests]
+        self.advice = [self._advice(group) for group in self.ranking_groups]
 
     @property
     def cells(self) -> list[dict[str, Any]]:
@@ -67,14 +67,14 @@ class Results:
         varied = [f"{key}={value}" for key, value in cell.options.items() if len(self._values[cell.loader, key]) > 1]
         return " ".join([cell.loader + " (ours)" * result.is_ours, *varied])
 
-    def _advice(self, contest: Contest) -> Advice:
-        winner, job, tuned = contest.winner, self.run.job, self.run.command == "tune"
-        subject = subject_of(contest, with_hardware=len({c.cells[0].typical.hardware for c in self.contests}) > 1)
-        if rivals := self._unmeasured_rivals(contest):
-            for result in contest.cells:
+    def _advice(self, group: RankingGroup) -> Advice:
+        winner, job, tuned = group.winner, self.run.job, self.run.command == "tune"
+        subject = subject_of(group, with_hardware=len({c.cells[0].typical.hardware for c in self.ranking_groups}) > 1)
+        if rivals := self._unmeasured_rivals(group):
+            for result in group.cells:
                 result.recommended = False
             return Advice(subject, None, None, f"No recommendation yet: {listed(rivals, 3)} must be measured first.")
-        text = recommendation(contest, self.label, tuned)
+        text = recommendation(group, self.label, tuned)
         if not winner:
             return Advice(subject, None, None, text)
         data = self.run.datasets.get(winner.cell.dataset)
@@ -88,9 +88,9 @@ class Results:
             source,
         )
 
-    def _unmeasured_rivals(self, contest: Contest) -> list[str]:
+    def _unmeasured_rivals(self, group: RankingGroup) -> list[str]:
         """The cells that would compete here, and have no result through no fault of their own."""
-        cell, any_batch_size = contest.cells[0].cell, self.run.command == "tune"
+        cell, any_batch_size = group.cells[0].cell, self.run.command == "tune"
         return [
             rival.cell.name
             for rival in (*self.results, *self.never_run)
@@ -99,21 +99,21 @@ class Results:
             and (any_batch_size or rival.cell.batch_size == cell.batch_size)
         ]
 
-    def _finals(self) -> list[Contest]:
-        """A tuner searches over batch sizes too, so it has one contest for each data set and number of ranks."""
+    def _finals(self) -> list[RankingGroup]:
+        """A tuner searches over batch sizes too, so it has one group for each data set and number of ranks."""
         spaces: dict[tuple[str, int], list[CellResult]] = {}
         for result in sorted(self.results, key=lambda result: -result.rate):
             result.recommended = False
             spaces.setdefault((result.cell.dataset, result.cell.ranks), []).append(result)
         floor = self.run.job["min_shuffle_score"] * self.run.job["shuffle"]
-        contests = []
+        ranking_groups = []
         for results in spaces.values():
             finalists = [result for result in results if result.rates and "screened" not in result.marks]
             winner = choose(finalists, floor)
             if winner:
                 winner.recommended = True
             others = [result for result in finalists if not result.is_ours]
-            contests.append(
-                Contest(finalists or results, winner, choose(others, floor) if winner and winner.is_ours else None)
+            ranking_groups.append(
+                RankingGroup(finalists or results, winner, choose(others, floor) if winner and winner.is_ours else None)
             )
-        return contests
+        return ranking_groups

@@ -10,7 +10,7 @@ import time
 from itertools import islice
 from pathlib import Path
 
-from actors.prepare import sample
+from feedbench.actors.prepare import sample
 
 ROOT = Path(__file__).parents[1]
 WORK = Path(os.environ.get("BENCHMARK_DIR", f"{tempfile.gettempdir()}/feedbench-benchmarks"))

@@ -135,7 +135,7 @@ def _support():
 
 def ids():
     """the audit of one epoch on 8 ranks with a thousand planted duplicates; memory is this process's peak"""
-    from analysis.audit.audit import audit
+    from feedbench.analysis.audit.audit import audit
 
     support = _support()
     for count in (10**7, 10**8):
@@ -153,8 +153,8 @@ def ids():
 
 def report():
     """`report --html` on 1,000 trials of 3 epochs of 200 batches"""
-    from actors.contracts.record import NodeRecord
-    from actors.metrics.host import read_host
+    from feedbench.actors.contracts.record import NodeRecord
+    from feedbench.actors.metrics.host import read_host
 
     support, readings = _support(), [read_host([]) for _ in range(60)]
     nodes = [NodeRecord(hardware=support.hardware(), readings=readings)]
@@ -173,7 +173,7 @@ def report():
 
 def cluster():
     """trials of 3 s under sleep:50 on 1 node and on 3, once the nodes have started"""
-    from actors.contracts.record import finished_trials, load_trial
+    from feedbench.actors.contracts.record import finished_trials, load_trial
 
     with LocalCluster("--num-cpus=0", "--include-dashboard=false") as started:
         for number in (2, 4, 5):

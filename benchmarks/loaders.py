@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import feedbench
-from actors.contracts.record import finished_trials, load_trial
 from benchmarks.common import ROOT, jsonl, main, pictures, row, shell, source_code, timed, tokenizer
+from feedbench.actors.contracts.record import finished_trials, load_trial
 
 QUICK = ROOT / "benchmarks/quickstarts.py"
 RIVALS = {
@@ -62,9 +62,9 @@ def transforms():
     import torch
     from tokenizers import Tokenizer
 
-    from actors.workloads.images import ImagePipeline
-    from actors.workloads.text import TextPipeline
     from benchmarks.quickstarts import recipe as on_pillow
+    from feedbench.actors.modalities.images import ImagePipeline
+    from feedbench.actors.modalities.text import TextPipeline
 
     def rates(samples, *functions):
         passes = [lambda f=f: [f(sample) and 0 for sample in samples] for f in functions]
@@ -90,7 +90,7 @@ def threads():
     import torch
     from torch.utils.data import DataLoader
 
-    from actors.workloads.images import ImagePipeline
+    from feedbench.actors.modalities.images import ImagePipeline
 
     torch.set_num_threads(1)
     transform = ImagePipeline().arrays

@@ -19,9 +19,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import feedbench
-from actors.contracts.names import FORMATS, TAR_MEMBERS
 from benchmarks.common import jsonl, main, pictures, row, timed, tokenizer
-from orchestrator import cluster
+from feedbench.actors.contracts.names import FORMATS, TAR_MEMBERS
+from feedbench.orchestrator.cluster import connection
 
 THREE = ["parquet", "webdataset", "mds"]
 OURS = ["webdataset", "mds", "arrow"]  # sources that are made by preparing
@@ -36,7 +36,7 @@ def _fresh(action, *arguments, **settings):
 def _ours(**settings):
     """On a Ray that has just started, so the workers import our code on the clock. Ray's start stands apart."""
     start = time.perf_counter()
-    with cluster.connect():
+    with connection.connect():
         ray_seconds = time.perf_counter() - start
         return _fresh(feedbench.prepare, output_dir="out", tokenizer=tokenizer(), **settings), ray_seconds
 
@@ -132,7 +132,7 @@ def _time_and_peak(**settings):
         while not done.wait(0.5):
             look()
 
-    with cluster.connect():
+    with connection.connect():
         threading.Thread(target=watch).start()
         seconds = _fresh(feedbench.prepare, output_dir="out", tokenizer=tokenizer(), **{"formats": THREE} | settings)
         done.set()
@@ -148,7 +148,7 @@ def sources():
 
     path, packed = jsonl(1000), Path("sources")
     shutil.rmtree(packed, ignore_errors=True)
-    with cluster.connect():
+    with connection.connect():
         made = feedbench.prepare(input=path, output_dir=packed, formats=OURS, shards=1, tokenizer=tokenizer())
     table = pyarrow.json.read_json(path).select(["text"])
     pyarrow.csv.write_csv(table, packed / "text.csv")

@@ -8,12 +8,12 @@ from itertools import product
 
 import numpy as np
 
-from actors.contracts.trial import Cell
-from analysis.audit.audit import Audit
-from analysis.cells import FIGURES, CellResult
-from analysis.ranking import rank
-from analysis.search import choose, search
-from analysis.trials import Trial
+from feedbench.actors.contracts.trial import Cell
+from feedbench.analysis.audit.audit import Audit
+from feedbench.analysis.stats.cells import FIGURES, CellResult
+from feedbench.analysis.stats.ranking import rank
+from feedbench.analysis.stats.search import choose, search
+from feedbench.analysis.stats.trials import TrialSummary
 
 
 def cell(loader, batch_size=64, workers=2, **options):
@@ -23,7 +23,7 @@ def cell(loader, batch_size=64, workers=2, **options):
 
 def trial(cell, **figures):
     figures = dict.fromkeys(FIGURES) | figures
-    return Trial(cell, 0, False, "", 0, "none", None, None, False, audit=Audit("pass"), figures=figures)
+    return TrialSummary(cell, 0, False, "", 0, "none", None, None, False, audit=Audit("pass"), figures=figures)
 
 
 def result(cell, rates, cpu=1):

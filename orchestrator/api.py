@@ -3,21 +3,21 @@
 import os
 from typing import Any
 
-from actors.contracts import storage
-from actors.contracts.errors import UsageError
-from actors.contracts.manifest import Prepared
-from analysis import compare as comparing
-from analysis import export, page
-from analysis.compare import Comparison
-from analysis.results import Results
-from orchestrator import prepare as preparing
-from orchestrator import run_folder
-from orchestrator.console import say
-from orchestrator.job import DEFAULT_OUTPUT_DIR, Command, Job
-from orchestrator.named_files import write_named
-from orchestrator.prepare_job import PrepareJob
-from orchestrator.run import execute
-from orchestrator.settings import lasting
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import Prepared
+from feedbench.analysis.report import export, page
+from feedbench.analysis.results import Results
+from feedbench.analysis.stats import compare as comparing
+from feedbench.analysis.stats.compare import Comparison
+from feedbench.orchestrator.config.job import DEFAULT_OUTPUT_DIR, Command, Job
+from feedbench.orchestrator.config.prepare_job import PrepareJob
+from feedbench.orchestrator.config.settings import lasting
+from feedbench.orchestrator.console import say
+from feedbench.orchestrator.named_files import write_named
+from feedbench.orchestrator.prepare import driver as preparing
+from feedbench.orchestrator.sweep import run_folder
+from feedbench.orchestrator.sweep.run import execute
 
 PathLike = str | os.PathLike[str]
 

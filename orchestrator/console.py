@@ -5,8 +5,8 @@ import os
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from actors.contracts.secrets import redact
-from analysis.text import printable
+from feedbench.actors.contracts.secrets import redact
+from feedbench.analysis.text import printable
 
 
 class PlainConsole(Console):

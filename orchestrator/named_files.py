@@ -4,7 +4,7 @@ import os
 import re
 import stat
 
-from actors.contracts import storage
+from feedbench.actors.contracts import storage
 
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
 

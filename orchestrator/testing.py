@@ -3,14 +3,14 @@
 import tempfile
 from typing import Any
 
-from actors.contracts.context import declaration_of
-from actors.contracts.errors import UsageError
-from actors.contracts.record import RankRecord
-from analysis.audit.audit import audit
-from analysis.audit.findings import Finding
-from analysis.text import count
-from orchestrator import api
-from orchestrator.job import Job
+from feedbench.actors.contracts.context import declaration_of
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.record import RankRecord
+from feedbench.analysis.audit.audit import audit
+from feedbench.analysis.audit.findings import Finding
+from feedbench.analysis.text import count
+from feedbench.orchestrator import api
+from feedbench.orchestrator.config.job import Job
 
 
 class DeliveryError(AssertionError):
@@ -45,8 +45,8 @@ def assert_delivery(loader: Any, samples: int | None = None, *, strict: bool = F
 
 
 def _audit_here(loader: Any, samples: int | None, settings: dict[str, Any]) -> list[Finding]:
-    from actors.train.loop import Loop
-    from actors.train.shard_count import count_shards
+    from feedbench.actors.measure.loop import Loop
+    from feedbench.actors.probe.shard_count import count_shards
 
     if others := settings.keys() - {"epochs", "id_key", "shuffle", "max_batches"}:
         raise UsageError(f"{', '.join(sorted(others))} needs a function that builds the loader, not a finished loader.")

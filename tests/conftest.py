@@ -29,9 +29,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="module")
 def ray_here():
     """One embedded Ray for a module's tests, which the Python calls then share."""
-    from orchestrator import cluster
+    from feedbench.orchestrator.cluster import connection
 
-    with cluster.connect():
+    with connection.connect():
         yield
 
 
@@ -42,7 +42,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tokenizer(tmp_path_factory):
-    from actors.prepare.sample import write_tokenizer
+    from feedbench.actors.prepare.sample import write_tokenizer
 
     write_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
     return str(folder)
@@ -51,10 +51,9 @@ def tokenizer(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data_dir(tmp_path_factory, tokenizer):
     """All four modalities in all formats: 211 samples, a prime, in 12 shards. Each payload tells its own id."""
-    from support import colour_of, image_bytes, write_jsonl
+    from support import colour_of, image_bytes, tasks_in_this_process, write_jsonl
 
     import feedbench
-    from orchestrator import cluster
 
     root = tmp_path_factory.mktemp("data")
     write_jsonl(root / "docs.jsonl", [f"document {n} " + "ba ke " * (n % 9) for n in range(211)])
@@ -65,7 +64,7 @@ def data_dir(tmp_path_factory, tokenizer):
         path.write_bytes(image_bytes("PNG", colour=colour_of(n)))
         path.with_suffix(".txt").write_text(f"document {n} ")
     inputs = {"text": "docs.jsonl", "tokens": "rows.jsonl", "images": "pictures", "image+text": "pictures"}
-    with cluster.connect():
+    with tasks_in_this_process():
         for modality, name in inputs.items():
             feedbench.prepare(
                 modality=modality,

@@ -16,8 +16,8 @@ import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 from support import listens, running, until
 
-from actors.contracts import storage
 from benchmarks.local_cluster import free_port
+from feedbench.actors.contracts import storage
 
 KEY, SECRET = "test-access-key", "a-secret-that-no-record-may-hold"
 PRIVATE, PUBLIC = "s3://bucket", "s3://public"  # anyone may read and list the second

@@ -3,24 +3,34 @@
 import io
 import json
 import os
+import pickle
 import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 from PIL import Image
 
-from actors.contracts.context import Declaration
-from actors.contracts.record import Hardware, NodeRecord, RankEpoch, RankRecord, RunRecord, TrialRecord, save_trial
-from actors.contracts.trial import Cell, Step
 from benchmarks.local_cluster import kill_tree
-from orchestrator import run_folder
-from orchestrator.job import Job
+from feedbench.actors.contracts.context import Declaration
+from feedbench.actors.contracts.record import (
+    Hardware,
+    NodeRecord,
+    RankEpoch,
+    RankRecord,
+    RunRecord,
+    TrialRecord,
+    save_trial,
+)
+from feedbench.actors.contracts.trial import Cell, Step
+from feedbench.orchestrator.config.job import Job
+from feedbench.orchestrator.sweep import run_folder
 
 ROOT = Path(__file__).parents[1]
 LOADERS = ROOT / "tests/loaders"
@@ -207,3 +217,17 @@ def can_mount():
         bool(shutil.which("unshare"))
         and not subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode
     )
+
+
+@contextmanager
+def tasks_in_this_process():
+    """Prepare's tasks run in turn with no Ray, on copies of their arguments as they would have there."""
+
+    def in_order(task, calls, sparingly=False):
+        return (task(*pickle.loads(pickle.dumps(call))) for call in calls)
+
+    runner = SimpleNamespace(cores=2, share=lambda value: value, in_order=in_order)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr("feedbench.orchestrator.prepare.driver.task_runner", lambda *_: nullcontext(runner))
+        patched.setenv("TOKENIZERS_PARALLELISM", "false")  # which a task sets, so that it is put back
+        yield

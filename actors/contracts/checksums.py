@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from actors.contracts import storage
+from feedbench.actors.contracts import storage
 
 
 class FileSum(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from actors.contracts.errors import UsageError
-from actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import Prepared
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class LoaderContext:
     collate: Callable[[list[Any]], Any]
     share: Callable[[Callable[[], Any]], Any]
     scratch: str  # a folder that this node's ranks share, removed after the trial
-    pipeline: Any = None  # an actors.workloads.pipeline.Pipeline, for loaders that read whole columns
+    pipeline: Any = None  # an feedbench.actors.workloads.pipeline.Pipeline, for loaders that read whole columns
     node_ids: tuple[str, ...] = ()  # the Ray nodes that the trial has leased
     prepared: Prepared | None = None
     formats_read: set[str] = field(default_factory=set)  # the page cache is warmed or emptied for these

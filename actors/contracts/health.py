@@ -1,4 +1,4 @@
-"""What is found on a node that bears on whether it is fit to measure on. `analysis.health` judges it."""
+"""What is found on a node that bears on whether it is fit to measure on. `feedbench.analysis.health` judges it."""
 
 from dataclasses import dataclass
 

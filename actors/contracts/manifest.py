@@ -5,10 +5,10 @@ from typing import Any
 import orjson
 from pydantic import Field, ValidationError
 
-from actors.contracts import storage
-from actors.contracts.base import Frozen
-from actors.contracts.errors import UsageError
-from actors.contracts.names import FORMATS, Format, Modality
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.base import Frozen
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.names import FORMATS, Format, Modality
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = 1

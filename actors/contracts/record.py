@@ -8,12 +8,12 @@ import numpy as np
 import orjson
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
 
-from actors.contracts import storage
-from actors.contracts.base import Frozen
-from actors.contracts.context import Declaration
-from actors.contracts.errors import UsageError
-from actors.contracts.manifest import Prepared
-from actors.contracts.trial import TINY_MODEL, Cell, Step, TrialSpec, trial_name
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.base import Frozen
+from feedbench.actors.contracts.context import Declaration
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.trial import TINY_MODEL, Cell, Step, TrialSpec, trial_name
 
 RECORD_VERSION = 1
 RUN_FILE = "run.json"
@@ -37,13 +37,13 @@ def _fetch(value: Any, info: ValidationInfo) -> np.ndarray:
 Array = Annotated[np.ndarray, PlainValidator(_fetch), PlainSerializer(_stash)]
 
 
-class GpuReading(Frozen):
+class GpuSample(Frozen):
     uuid: str
     util_pct: float | None
     memory_bytes: int | None
 
 
-class Reading(Frozen):
+class HostSample(Frozen):
     """A node at one moment. CPU time is cumulative, so any two readings give the load between them."""
 
     time: float  # seconds since 1970 on the node's own clock
@@ -51,7 +51,7 @@ class Reading(Frozen):
     total_cpu_seconds: float
     ram_bytes: int
     shm_bytes: int | None
-    gpus: list[GpuReading]
+    gpus: list[GpuSample]
 
 
 class Hardware(Frozen):
@@ -68,8 +68,8 @@ class Hardware(Frozen):
 class Usage(Frozen):
     """What a trial's processes used on one node in one epoch. The node's first rank measures it."""
 
-    before: Reading
-    after: Reading
+    before: HostSample
+    after: HostSample
     cpu_seconds: float
     memory_bytes: int | None
     fetched_bytes: int | None = None
@@ -134,7 +134,7 @@ class Resume(Frozen):
 
 class NodeRecord(Frozen):
     hardware: Hardware
-    readings: list[Reading]
+    readings: list[HostSample]
 
 
 class TrialRecord(Frozen):

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import Field
 
-from actors.contracts.base import Frozen
+from feedbench.actors.contracts.base import Frozen
 
 
 class Reference(Frozen):

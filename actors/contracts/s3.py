@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from actors.contracts.store_errors import StoreError, explain
+from feedbench.actors.contracts.store_errors import StoreError, explain
 
 Environment = tuple[tuple[str, str], ...]
 

@@ -12,8 +12,8 @@ from botocore.exceptions import ConnectionError as NoConnection
 from botocore.parsers import ResponseParserError
 from s3fs import S3FileSystem
 
-from actors.contracts import s3
-from actors.contracts.store_errors import StoreError, answer_in, explain
+from feedbench.actors.contracts import s3
+from feedbench.actors.contracts.store_errors import StoreError, answer_in, explain
 
 _MOST_DELETES = 1000  # in one request
 _FAILURES = (OSError, BotoCoreError, ClientError, TransferError, ResponseParserError)

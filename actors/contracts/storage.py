@@ -14,10 +14,10 @@ from typing import IO, Any, NamedTuple
 
 import fsspec
 
-from actors.contracts import s3
-from actors.contracts.permissions import copy_permissions
-from actors.contracts.store_errors import StoreError as StoreError
-from actors.contracts.store_errors import explain as explain
+from feedbench.actors.contracts import s3
+from feedbench.actors.contracts.permissions import copy_permissions
+from feedbench.actors.contracts.store_errors import StoreError as StoreError
+from feedbench.actors.contracts.store_errors import explain as explain
 
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _ONLY_OF_WRITING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -49,7 +49,7 @@ def absolute(location: str | os.PathLike[str]) -> str:
 def filesystem(location: str) -> Any:
     """Listings are never cached: other nodes write to the same folders."""
     if s3.is_s3(location):
-        from actors.contracts import s3_files  # botocore is slow to import
+        from feedbench.actors.contracts import s3_files
 
         return s3_files.filesystem(location)
     protocol = location.partition("://")[0] if is_remote(location) else "file"

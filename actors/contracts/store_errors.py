@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from actors.contracts.errors import UsageError
-from actors.contracts.secrets import redact
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.secrets import redact
 
 
 class StoreError(UsageError):

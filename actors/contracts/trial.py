@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from actors.contracts.base import Frozen
-from actors.contracts.manifest import Prepared
-from actors.contracts.reference import Reference
-from actors.contracts.secrets import redact, secrets_in
+from feedbench.actors.contracts.base import Frozen
+from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.reference import Reference
+from feedbench.actors.contracts.secrets import redact, secrets_in
 
 OWN_DATA = "own"
 TINY_MODEL = "tiny"

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from actors.contracts.base import Frozen
-from actors.contracts.names import Format
+from feedbench.actors.contracts.base import Frozen
+from feedbench.actors.contracts.names import Format
 
 
 class TorchOptions(Frozen):
@@ -70,17 +70,17 @@ _BUFFER: dict[str, list[Any]] = {"shuffle_buffer": [1000, 200, 5000]}
 
 BUILT_IN = {
     "webdataset": BuiltIn(
-        "actors.loaders.web_dataset", "webdataset", BufferOptions, _PREFETCH | _BUFFER, splits_by_shard=True
+        "feedbench.actors.loaders.web_dataset", "webdataset", BufferOptions, _PREFETCH | _BUFFER, splits_by_shard=True
     ),
     "streaming": BuiltIn(
-        "actors.loaders.mosaic",
+        "feedbench.actors.loaders.mosaic",
         "mds",
         StreamingOptions,
         _PREFETCH | {"shuffle_algo": ["py1e", "py1br", "py1s"]},
         misreads_remote=_URL_MARKS,
     ),
     "ray": BuiltIn(
-        "actors.loaders.ray_data",
+        "feedbench.actors.loaders.ray_data",
         "parquet",
         RayOptions,
         {"prefetch_batches": [2, 8], "local_shuffle_buffer_size": [None, 1000]},
@@ -89,16 +89,16 @@ BUILT_IN = {
         splits_by_shard=True,
     ),
     "hf": BuiltIn(
-        "actors.loaders.hf_streaming",
+        "feedbench.actors.loaders.hf_streaming",
         "parquet",
         BufferOptions,
         _PREFETCH | _BUFFER,
         splits_by_shard=True,
         misreads=("::",),
     ),
-    "hf-map": BuiltIn("actors.loaders.hf_map", "parquet", TorchOptions, _PREFETCH, misreads=("::",)),
+    "hf-map": BuiltIn("feedbench.actors.loaders.hf_map", "parquet", TorchOptions, _PREFETCH, misreads=("::",)),
     "litdata": BuiltIn(
-        "actors.loaders.lit_data",
+        "feedbench.actors.loaders.lit_data",
         "litdata",
         LitDataOptions,
         _PREFETCH,
@@ -106,6 +106,6 @@ BUILT_IN = {
         uses_botocore=False,
         misreads_remote=_URL_MARKS,
     ),
-    "arrow": BuiltIn("actors.loaders.arrow", "arrow", TorchOptions, _PREFETCH, local_only=True),
+    "arrow": BuiltIn("feedbench.actors.loaders.arrow", "arrow", TorchOptions, _PREFETCH, local_only=True),
 }
 DEFAULT_LOADERS = ("webdataset", "streaming", "ray")

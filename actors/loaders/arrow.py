@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from actors.contracts.context import LoaderContext
-from actors.loaders.common import worker_settings
-from actors.loaders.exact.loader import ArrowLoader
+from feedbench.actors.contracts.context import LoaderContext
+from feedbench.actors.loaders.arrow_loader.loader import ArrowLoader
+from feedbench.actors.loaders.common import worker_settings
 
 
 def make(ctx: LoaderContext) -> Any:

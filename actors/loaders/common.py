@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from actors.contracts.context import LoaderContext
-from actors.loaders.shares import Stretch, rank_sizes, stretches, worker_sizes
+from feedbench.actors.contracts.context import LoaderContext
+from feedbench.actors.loaders.partition import ShardRange, rank_sizes, stretches, worker_sizes
 
 
 def worker_settings(ctx: LoaderContext) -> dict[str, Any]:
@@ -28,7 +28,7 @@ class ByShard(IterableDataset[Any]):
     `read(stretches, seed)` yields one reader's batches.
     """
 
-    def __init__(self, ctx: LoaderContext, read: Callable[[list[Stretch], int], Iterator[Any]]) -> None:
+    def __init__(self, ctx: LoaderContext, read: Callable[[list[ShardRange], int], Iterator[Any]]) -> None:
         self._ctx, self._read = ctx, read
         self._shard_samples = ctx.data.manifest.shard_samples
         self._sizes = rank_sizes(ctx.data.manifest.samples, ctx.world_size, ctx.batch_size, ctx.drop_last)

@@ -6,10 +6,10 @@ from torch.utils.data import Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import unchanged, worker_settings
-from actors.loaders.hf_streaming import from_parquet
-from actors.workloads.pipeline import columns_of
+from feedbench.actors.contracts.context import LoaderContext, declare
+from feedbench.actors.loaders.common import unchanged, worker_settings
+from feedbench.actors.loaders.hf_streaming import from_parquet
+from feedbench.actors.modalities.pipeline import columns_of
 
 
 class _WholeBatches(Dataset[Any]):

@@ -8,11 +8,11 @@ from typing import Any
 import datasets
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from actors.contracts import s3
-from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import ByShard, worker_settings
-from actors.loaders.shares import Stretch
-from actors.workloads.pipeline import columns_of
+from feedbench.actors.contracts import s3
+from feedbench.actors.contracts.context import LoaderContext, declare
+from feedbench.actors.loaders.common import ByShard, worker_settings
+from feedbench.actors.loaders.partition import ShardRange
+from feedbench.actors.modalities.pipeline import columns_of
 
 
 def from_parquet(files: list[str], cache: str, **settings: Any) -> Any:
@@ -49,7 +49,7 @@ def make(ctx: LoaderContext) -> Any:
     shards = ctx.shards("parquet")
     features = from_parquet(shards[:1], ctx.scratch, streaming=True).features
 
-    def read(mine: list[Stretch], seed: int) -> Iterator[Any]:
+    def read(mine: list[ShardRange], seed: int) -> Iterator[Any]:
         stream = from_parquet([shards[shard] for shard, _, _ in mine], ctx.scratch, streaming=True, features=features)
         stream = stream.skip(mine[0].start).take(sum(stop - start for _, start, stop in mine))
         if ctx.shuffle:  # with more than one input shard to a buffer, it sleeps for 5 s at each epoch's end

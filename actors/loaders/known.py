@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from actors.contracts.context import LoaderContext
+from feedbench.actors.contracts.context import LoaderContext
 
 _REDUCED_NUMBERS = 1 << 20
 

@@ -10,11 +10,11 @@ from litdata import StreamingDataLoader, StreamingDataset
 from litdata.streaming import downloader
 from obstore.store import S3Store
 
-from actors.contracts import s3, storage
-from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import worker_settings
-from actors.loaders.lit_tokens import as_blocks
-from actors.workloads.pipeline import Pipeline
+from feedbench.actors.contracts import s3, storage
+from feedbench.actors.contracts.context import LoaderContext, declare
+from feedbench.actors.loaders.common import worker_settings
+from feedbench.actors.loaders.lit_tokens import as_blocks
+from feedbench.actors.modalities.pipeline import Pipeline
 
 _DATASET_OPTIONS = ("item_shuffle_window", "max_pre_download", "max_cache_size")
 _LOADER_OPTIONS = ("backend", "shm_coalesce_threshold_bytes")

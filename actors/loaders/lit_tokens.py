@@ -12,7 +12,7 @@ from litdata.streaming import config
 from litdata.streaming.item_loader import TokensLoader
 from litdata.utilities import dataset_utilities
 
-from actors.contracts.context import LoaderContext
+from feedbench.actors.contracts.context import LoaderContext
 
 _ID_BYTES = slice(8, 16)
 

@@ -10,9 +10,9 @@ from streaming.base.dataset import _ShardState
 from streaming.base.shared import prefix
 from streaming.base.storage.download import S3Downloader
 
-from actors.contracts import s3, storage
-from actors.contracts.context import LoaderContext, declare
-from actors.loaders.common import worker_settings
+from feedbench.actors.contracts import s3, storage
+from feedbench.actors.contracts.context import LoaderContext, declare
+from feedbench.actors.loaders.common import worker_settings
 
 _OWN_OPTIONS = ("shuffle_algo", "shuffle_block_size", "num_canonical_nodes", "predownload")
 

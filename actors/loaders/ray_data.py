@@ -15,9 +15,9 @@ from ray.data import DataContext, ExecutionResources, FileShuffleConfig
 from ray.data._internal.stats import get_or_create_stats_actor
 from ray.data.collate_fn import NumpyBatchCollateFn
 
-from actors.contracts import s3
-from actors.contracts.context import LoaderContext, declare
-from actors.workloads.pipeline import Pipeline, columns_of
+from feedbench.actors.contracts import s3
+from feedbench.actors.contracts.context import LoaderContext, declare
+from feedbench.actors.modalities.pipeline import Pipeline, columns_of
 
 _BLOCK_BYTES = 16 << 20
 _TASK_BYTES = 64 << 20  # a core idles between two tasks, so they are few, and as many for each core

@@ -10,12 +10,12 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from actors.contracts import s3, storage
-from actors.contracts.context import LoaderContext, declare
-from actors.contracts.manifest import Manifest
-from actors.contracts.names import TAR_MEMBERS
-from actors.loaders.common import ByShard, worker_settings
-from actors.loaders.shares import Stretch
+from feedbench.actors.contracts import s3, storage
+from feedbench.actors.contracts.context import LoaderContext, declare
+from feedbench.actors.contracts.manifest import Manifest
+from feedbench.actors.contracts.names import TAR_MEMBERS
+from feedbench.actors.loaders.common import ByShard, worker_settings
+from feedbench.actors.loaders.partition import ShardRange
 
 
 def _fields(members: dict[str, Any], decoders: dict[str, Any]) -> dict[str, Any]:
@@ -36,14 +36,14 @@ def make(ctx: LoaderContext) -> Any:
     if s3.is_s3(shards[0]):
         s3.access(shards[0])  # once, and not in each worker on the clock
 
-    def samples(mine: list[Stretch]) -> Iterator[dict[str, Any]]:
+    def samples(mine: list[ShardRange]) -> Iterator[dict[str, Any]]:
         for shard, start, stop in mine:
             with storage.open_stream(shards[shard]) as stream:
                 yield from islice(
                     group_by_keys(tar_file_expander([{"url": shards[shard], "stream": stream}])), start, stop
                 )
 
-    def read(mine: list[Stretch], seed: int) -> Iterator[Any]:
+    def read(mine: list[ShardRange], seed: int) -> Iterator[Any]:
         stages: list[Any] = [lambda: samples(mine)]
         if ctx.shuffle:
             stages.append(wds.shuffle(ctx.options["shuffle_buffer"], seed=seed))

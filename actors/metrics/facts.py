@@ -12,11 +12,11 @@ from contextlib import suppress
 
 import psutil
 
-from actors.contracts import storage
-from actors.contracts.health import Card, NodeFacts, TorchBuild
-from actors.metrics.host import driver_cuda
-from actors.metrics.nvml import Gpus, visible_gpus
-from actors.metrics.versions import versions
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.health import Card, NodeFacts, TorchBuild
+from feedbench.actors.metrics.host import driver_cuda
+from feedbench.actors.metrics.nvml import Gpus, visible_gpus
+from feedbench.actors.metrics.versions import versions
 
 _IMPORT_SECONDS = 100
 # In a process of its own, since the asker may live for the whole sweep. torch.cuda would list no kernels

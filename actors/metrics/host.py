@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from actors.contracts.record import GpuReading, Hardware, Reading, Usage
-from actors.metrics.nvml import Gpus
+from feedbench.actors.contracts.record import GpuSample, Hardware, HostSample, Usage
+from feedbench.actors.metrics.nvml import Gpus
 
 
 def usable_cpus() -> int:
@@ -51,10 +51,10 @@ def hardware(gpus: Gpus, address: str) -> Hardware:
     )
 
 
-def read_host(gpus: list[GpuReading]) -> Reading:
+def read_host(gpus: list[GpuSample]) -> HostSample:
     times, memory = psutil.cpu_times(), psutil.virtual_memory()
     total = sum(times) - getattr(times, "guest", 0) - getattr(times, "guest_nice", 0)  # these are within `user` too
-    return Reading(
+    return HostSample(
         time=time.time(),
         busy_cpu_seconds=total - times.idle - getattr(times, "iowait", 0),
         total_cpu_seconds=total,

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from actors.contracts.record import GpuReading
+from feedbench.actors.contracts.record import GpuSample
 
 
 def _asked(question: Callable[..., Any], *arguments: Any) -> Any:
@@ -41,12 +41,12 @@ class Gpus:
         found = {uuid: _asked(ask, handle) for uuid, handle in self._handles.items()}
         return {uuid: pair and 10 * pair[0] + pair[1] for uuid, pair in found.items()}
 
-    def read(self) -> list[GpuReading]:
+    def read(self) -> list[GpuSample]:
         readings = []
         for uuid, handle in self._handles.items():
             rates = _asked(pynvml.nvmlDeviceGetUtilizationRates, handle)
             memory = _asked(pynvml.nvmlDeviceGetMemoryInfo, handle)
-            readings.append(GpuReading(uuid=uuid, util_pct=rates and rates.gpu, memory_bytes=memory and memory.used))
+            readings.append(GpuSample(uuid=uuid, util_pct=rates and rates.gpu, memory_bytes=memory and memory.used))
         return readings
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Gauge, delete_from_gateway, push_to_gateway
 
-from actors.contracts.gauges import GAUGES, JOB, LABELS, Point
+from feedbench.actors.contracts.gauges import GAUGES, JOB, LABELS, Point
 
 _TIMEOUT_SECONDS = 2
 

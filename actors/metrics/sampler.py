@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from actors.contracts.record import Hardware, NodeRecord, Reading
-from actors.metrics.host import hardware, read_host
-from actors.metrics.nvml import Gpus
+from feedbench.actors.contracts.record import Hardware, HostSample, NodeRecord
+from feedbench.actors.metrics.host import hardware, read_host
+from feedbench.actors.metrics.nvml import Gpus
 
 T = TypeVar("T")
 PERIOD_SECONDS = 0.5
@@ -20,7 +20,7 @@ class Sampler:
         self._hardware = hardware(self._gpus, address)
         self._lock = threading.Lock()
         self._recent = [read_host(self._gpus.read())]
-        self._series: list[Reading] | None = None
+        self._series: list[HostSample] | None = None
         self._keep_every = 1
         threading.Thread(target=self._sample, daemon=True).start()
 
@@ -47,7 +47,7 @@ class Sampler:
         """Run a small function on this node, without the second that a new Ray worker would take to start."""
         return function(*arguments)
 
-    def recent(self) -> list[Reading]:
+    def recent(self) -> list[HostSample]:
         """The last second's readings."""
         return self._recent
 

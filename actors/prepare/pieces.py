@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-from actors.contracts.names import Modality
+from feedbench.actors.contracts.names import Modality
 
 MAX_SAMPLE_BYTES = 128 << 20
 TOO_LARGE = f"larger than the limit of {MAX_SAMPLE_BYTES >> 20} MiB for one sample"
@@ -29,7 +29,7 @@ class File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FieldSpec:
     """What a reader needs to know to skip fields that no sample will use."""
 
     modality: Modality
@@ -65,11 +65,11 @@ def plain(name: str) -> str:
 
 
 class Reader(Protocol):
-    def __call__(self, part: "Part", wanted: Wanted) -> Rows: ...
+    def __call__(self, part: "FileRange", wanted: FieldSpec) -> Rows: ...
 
 
 @dataclass
-class Part:
+class FileRange:
     """A file, or a range of one, with the function that reads it."""
 
     reader: Reader
@@ -100,9 +100,9 @@ class Part:
         return self.began, math.inf if self.stop is None else guess(self.stop)
 
 
-def parts_between(reader: Reader, path: str, starts: Sequence[int], sizes: Sequence[int]) -> list[Part]:
+def parts_between(reader: Reader, path: str, starts: Sequence[int], sizes: Sequence[int]) -> list[FileRange]:
     return [
-        Part(reader, path, size, start, stop, continues=number > 0)
+        FileRange(reader, path, size, start, stop, continues=number > 0)
         for number, (start, stop, size) in enumerate(zip(starts, [*starts[1:], None], sizes, strict=True))
     ]
 
@@ -118,10 +118,10 @@ def runs(sizes: Sequence[int], piece_bytes: int) -> tuple[list[int], list[int]]:
     return firsts, totals
 
 
-Piece = list[Part]
+ReadTask = list[FileRange]
 
 
-def gather(parts: list[Part], piece_bytes: int) -> list[Piece]:
+def gather(parts: list[FileRange], piece_bytes: int) -> list[ReadTask]:
     """Group neighbouring small parts, so that thousands of files don't make thousands of tasks."""
     least = piece_bytes // 1000  # opening a file costs something, however small it is
     firsts, _ = runs([max(part.size, least, 1) for part in parts], piece_bytes)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from actors.contracts import storage
-from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, Wanted, plain
-from actors.prepare.sources import streams, web
+from feedbench.actors.contracts import storage
+from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, plain
+from feedbench.actors.prepare.sources import streams, web
 
 _ABSENT = object()
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -62,7 +62,7 @@ def beside(source: str, name: str) -> str:
 class Fields:
     """Each method returns one field of a row, or raises BadSample with the cause."""
 
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: FieldSpec) -> None:
         self._names = wanted.names
 
     def _find(self, row: Mapping[str, Any], field: str) -> tuple[str, Any]:
@@ -109,7 +109,7 @@ class Fields:
         return tokens
 
     def image(self, row: Mapping[str, Any], source: str) -> bytes:
-        from actors.workloads import pictures
+        from feedbench.actors.modalities import decode
 
         name, value = self._find(row, "image")
         if isinstance(value, Mapping):  # how Hugging Face stores an image
@@ -127,7 +127,7 @@ class Fields:
         if len(value) > MAX_SAMPLE_BYTES:
             raise BadSample(f"its image is {TOO_LARGE}")
         try:
-            pictures.check(value)
+            decode.check(value)
         except Exception as error:  # Pillow's decoders raise many types
             raise BadSample(f"the image cannot be decoded: {error}" if value else "the image file is empty") from error
         return value

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from actors.contracts.names import Modality
+from feedbench.actors.contracts.names import Modality
 
 SAMPLE_VERSION = "1"
 _DOCUMENTS, _PICTURES, _CLASSES = 8192, 2048, 8

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from actors.contracts import storage
-from actors.contracts.checksums import FileSum, sum_file
-from actors.contracts.names import Format
-from actors.prepare.arrays import from_numbers, to_numbers
-from actors.prepare.formats import WRITERS
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.checksums import FileSum, sum_file
+from feedbench.actors.contracts.names import Format
+from feedbench.actors.prepare.arrays import from_numbers, to_numbers
+from feedbench.actors.prepare.formats import WRITERS
 
 
-class Cut(NamedTuple):
+class SpoolSlice(NamedTuple):
     """Some units of one record batch of one spool."""
 
     spool: str
@@ -28,7 +28,7 @@ class Shard:
     index: int
     first_id: int
     samples: int
-    cuts: list[Cut]
+    cuts: list[SpoolSlice]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writin
         return Written(indexes, files)
 
 
-def spooled_batches(cuts: list[Cut]) -> Iterator[pa.RecordBatch]:
+def spooled_batches(cuts: list[SpoolSlice]) -> Iterator[pa.RecordBatch]:
     for cut in cuts:
         remote = storage.is_remote(cut.spool)
         with (

@@ -14,25 +14,25 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actors.contracts import storage
-from actors.contracts.errors import UsageError
-from actors.contracts.manifest import TokenizerInfo
-from actors.contracts.secrets import redact
-from actors.prepare.arrays import from_bytes, from_numbers
-from actors.prepare.pieces import BadSample, Part, Piece, Place, Wanted
-from actors.prepare.rows import Fields
-from actors.prepare.sources.streams import cause_of
-from actors.prepare.sources.tables import read_arrow, read_parquet
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import TokenizerInfo
+from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.prepare.arrays import from_bytes, from_numbers
+from feedbench.actors.prepare.pieces import BadSample, FieldSpec, FileRange, Place, ReadTask
+from feedbench.actors.prepare.rows import Fields
+from feedbench.actors.prepare.sources.streams import cause_of
+from feedbench.actors.prepare.sources.tables import read_arrow, read_parquet
 
 _LONG_DOCUMENT_CHARS = 1 << 20
 _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\w)")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadConfig:
     """How pieces are read."""
 
-    wanted: Wanted
+    wanted: FieldSpec
     skip_bad: bool
     tokenizer: TokenizerInfo | None
     tokenizer_json: bytes | None
@@ -47,17 +47,17 @@ class Bad:
     units_before: int
     whole_file: bool = False  # reading failed, so skipping would lose sound samples, or an unknown number
 
-    def at(self, part: Part, lines_before: int) -> str | None:
+    def at(self, part: FileRange, lines_before: int) -> str | None:
         if not isinstance(self.place, int):
             return self.place
         unit = "row" if part.reader in (read_parquet, read_arrow) or part.extra is not None else "line"
         return f"{unit} {lines_before + self.place}"
 
-    def message(self, part: Part, lines_before: int) -> str:
+    def message(self, part: FileRange, lines_before: int) -> str:
         place = redact(part.path), self.at(part, lines_before)
         return f"{', '.join(filter(None, place))}: {self.cause.rstrip('.')}."
 
-    def error(self, part: Part, lines_before: int = 0) -> UsageError:
+    def error(self, part: FileRange, lines_before: int = 0) -> UsageError:
         message = self.message(part, lines_before)
         if self.whole_file:
             names_its_file = self.cause.startswith("cannot read ")
@@ -66,7 +66,7 @@ class Bad:
 
 
 @dataclass
-class Spooled:
+class SpoolStats:
     batch_units: list[int] = field(default_factory=list)
     bytes: int = 0
     lines: list[int] = field(default_factory=list)  # of each part
@@ -90,7 +90,7 @@ class _Samples:
 
     batch_bytes = 4 << 20
 
-    def __init__(self, reading: Reading, spooled: Spooled) -> None:
+    def __init__(self, reading: ReadConfig, spooled: SpoolStats) -> None:
         self._fields = Fields(reading.wanted)
         self._spooled = spooled
         self._names = list(reading.wanted.names)
@@ -125,7 +125,7 @@ class _Tokens:
 
     batch_bytes = 1 << 19
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReadConfig) -> None:
         assert reading.tokenizer and reading.tokenizer_json
         os.environ["TOKENIZERS_PARALLELISM"] = str(reading.threads).lower()
         self._info = reading.tokenizer
@@ -172,7 +172,7 @@ class _Tokens:
 def _load(tokenizer_json: bytes) -> tuple[Any, Any]:
     from tokenizers import Tokenizer
 
-    from actors.workloads.byte_pairs import BytePairs
+    from feedbench.actors.modalities.byte_pairs import BytePairs
 
     return (tokenizer := Tokenizer.from_buffer(tokenizer_json)), BytePairs(tokenizer)
 
@@ -188,7 +188,7 @@ def _stretches(document: str) -> Iterator[str]:
         start = stop
 
 
-def _rows(piece: Piece, wanted: Wanted) -> Iterator[tuple[int, Place, Mapping[str, Any] | Exception]]:
+def _rows(piece: ReadTask, wanted: FieldSpec) -> Iterator[tuple[int, Place, Mapping[str, Any] | Exception]]:
     for index, part in enumerate(piece):
         part.lines = 0
         try:
@@ -200,7 +200,7 @@ def _rows(piece: Piece, wanted: Wanted) -> Iterator[tuple[int, Place, Mapping[st
 
 
 def checked_batches(
-    piece: Piece, reading: Reading, spooled: Spooled, most_units: int | None = None
+    piece: ReadTask, reading: ReadConfig, spooled: SpoolStats, most_units: int | None = None
 ) -> Iterator[pa.RecordBatch]:
     """A piece's samples, until a bad one stops it or there are enough. All else that is found goes into `spooled`."""
     collector = _Tokens(reading) if reading.wanted.modality == "tokens" else _Samples(reading, spooled)
@@ -231,9 +231,9 @@ def checked_batches(
     spooled.lines, spooled.began, spooled.ended = [part.lines for part in piece], piece[0].began, piece[-1].ended
 
 
-def spool_piece(piece: Piece, reading: Reading, location: str, most_units: int | None) -> Spooled:
+def spool_piece(piece: ReadTask, reading: ReadConfig, location: str, most_units: int | None) -> SpoolStats:
     """Read a piece into the Arrow file at `location`."""
-    spooled = Spooled()
+    spooled = SpoolStats()
     folder, _, name = location.rpartition("/")
     batches = checked_batches(piece, reading, spooled, most_units)
     if first := next(batches, None):

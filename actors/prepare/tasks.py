@@ -7,16 +7,16 @@ from typing import TypeVar
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
-from actors.contracts import storage
-from actors.contracts.checksums import is_intact
-from actors.prepare.pieces import Part, Piece, Wanted
-from actors.prepare.shards import Shard, Writing, Written, spooled_batches, write_shard
-from actors.prepare.sources.survey import unreadable
-from actors.prepare.sources.unpacking import split_copy, unpack
-from actors.prepare.spool import Reading, Spooled, checked_batches, spool_piece
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.checksums import is_intact
+from feedbench.actors.prepare.pieces import FieldSpec, FileRange, ReadTask
+from feedbench.actors.prepare.shards import Shard, Writing, Written, spooled_batches, write_shard
+from feedbench.actors.prepare.sources.survey import unreadable
+from feedbench.actors.prepare.sources.unpacking import split_copy, unpack
+from feedbench.actors.prepare.spool import ReadConfig, SpoolStats, checked_batches, spool_piece
 
 T = TypeVar("T")
-_SPOOLED = TypeAdapter(Spooled)
+_SPOOLED = TypeAdapter(SpoolStats)
 _NOTHING = TypeAdapter[None](None)
 _WRITTEN = TypeAdapter(Written)
 
@@ -25,7 +25,7 @@ def spool_path(work: str, name: str) -> str:
     return f"{work}/spool/{name}.arrow"
 
 
-def unpack_part(work: str, index: int, part: Part, wanted: Wanted, piece_bytes: int) -> list[Part]:
+def unpack_part(work: str, index: int, part: FileRange, wanted: FieldSpec, piece_bytes: int) -> list[FileRange]:
     location = f"{work}/unpacked/{index}"
     try:
         _once(f"{work}/done/unpacked-{index}.json", _NOTHING, lambda: unpack(part, wanted, location))
@@ -36,7 +36,7 @@ def unpack_part(work: str, index: int, part: Part, wanted: Wanted, piece_bytes: 
     return split_copy(part, location, piece_bytes)
 
 
-def read_piece(work: str, name: str, piece: Piece, reading: Reading, most_units: int | None) -> Spooled:
+def read_piece(work: str, name: str, piece: ReadTask, reading: ReadConfig, most_units: int | None) -> SpoolStats:
     return _once(
         f"{work}/done/piece-{name}.json",
         _SPOOLED,
@@ -50,11 +50,11 @@ def make_shard(work: str, shard: Shard, writing: Writing) -> Written:
     return _write_once(work, shard, spooled_batches(shard.cuts), writing)
 
 
-def make_shard_of_files(work: str, shard: Shard, writing: Writing, files: Piece, reading: Reading) -> Written:
+def make_shard_of_files(work: str, shard: Shard, writing: Writing, files: ReadTask, reading: ReadConfig) -> Written:
     """Both passes at once, for files that are one sample each."""
 
     def batches() -> Iterator[pa.RecordBatch]:
-        yield from checked_batches(files, reading, spooled := Spooled())
+        yield from checked_batches(files, reading, spooled := SpoolStats())
         for bad in spooled.bad:
             raise bad.error(files[bad.part])
 

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from actors.contracts.errors import UsageError
-from actors.contracts.manifest import TokenizerInfo
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import TokenizerInfo
 
 DEFAULT_TOKENIZER = "gpt2"
 _PLAIN_CONFIG = b'{"tokenizer_class": "PreTrainedTokenizerFast"}'

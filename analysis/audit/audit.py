@@ -6,14 +6,14 @@ from itertools import combinations
 
 import numpy as np
 
-from actors.contracts.context import Declaration
-from actors.contracts.record import RankEpoch, RankRecord, Resume
-from analysis.audit import batching
-from analysis.audit.coverage import Coverage
-from analysis.audit.findings import Finding, Verdict, verdict_of, worst_of_each_kind
-from analysis.audit.ids import Ids, Tally, interpret
-from analysis.audit.shuffle import shuffle_score
-from analysis.text import count, listed
+from feedbench.actors.contracts.context import Declaration
+from feedbench.actors.contracts.record import RankEpoch, RankRecord, Resume
+from feedbench.analysis.audit import batching
+from feedbench.analysis.audit.coverage import Coverage
+from feedbench.analysis.audit.findings import Finding, Verdict, verdict_of, worst_of_each_kind
+from feedbench.analysis.audit.ids import Ids, Tally, interpret
+from feedbench.analysis.audit.shuffle import shuffle_score
+from feedbench.analysis.text import count, listed
 
 _LEAST_TO_TELL_ORDER = 10  # fewer samples come in the same order by chance too often
 

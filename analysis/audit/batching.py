@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from actors.contracts.record import RankEpoch, ShardCount
-from analysis.audit.findings import Finding
-from analysis.text import count, listed
+from feedbench.actors.contracts.record import RankEpoch, ShardCount
+from feedbench.analysis.audit.findings import Finding
+from feedbench.analysis.text import count, listed
 
 
 def uneven_ranks(number: int, ranks: list[RankEpoch]) -> Iterator[Finding]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actors.contracts.context import Declaration
-from actors.contracts.record import RankEpoch
-from analysis.audit.findings import Finding
-from analysis.audit.ids import Ids, Tally, chunks
-from analysis.text import count, listed
+from feedbench.actors.contracts.context import Declaration
+from feedbench.actors.contracts.record import RankEpoch
+from feedbench.analysis.audit.findings import Finding
+from feedbench.analysis.audit.ids import Ids, Tally, chunks
+from feedbench.analysis.text import count, listed
 
 _EXAMPLES = 6  # one more than are shown, so that the list ends in dots when there are more
 

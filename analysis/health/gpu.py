@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from actors.contracts.health import Card, NodeFacts, TorchBuild
-from analysis.health.check import Check
-from analysis.text import count, listed
+from feedbench.actors.contracts.health import Card, NodeFacts, TorchBuild
+from feedbench.analysis.health.check import Check
+from feedbench.analysis.text import count, listed
 
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # for each major version of CUDA
 # PyTorch's builds for x86-64, newest first: their CUDA, and the compute capabilities that they have kernels for.

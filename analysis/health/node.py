@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 
-from actors.contracts.health import NodeFacts
-from analysis.health.check import Check
-from analysis.text import listed, size
+from feedbench.actors.contracts.health import NodeFacts
+from feedbench.analysis.health.check import Check
+from feedbench.analysis.text import listed, size
 
 _LEAST_SHM_BYTES = 1 << 29  # for each rank: four workers' queues of 64 float images take about 0.4 GB
 _LEAST_OPEN_FILES, _AMPLE_OPEN_FILES = 1024, 8192

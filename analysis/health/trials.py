@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from actors.contracts.record import TrialRecord
-from analysis.health.check import Check
-from analysis.text import count
-from analysis.timing import timing
+from feedbench.actors.contracts.record import TrialRecord
+from feedbench.analysis.health.check import Check
+from feedbench.analysis.stats.timing import timing
+from feedbench.analysis.text import count
 
 _PACE_TOLERANCE = 0.05
 _STALL_TOLERANCE_PCT = 10  # a GPU that idles lowers its clocks, and so lengthens the step that it was timed with

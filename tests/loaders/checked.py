@@ -9,9 +9,9 @@ import ray.data  # noqa: F401
 import streaming  # noqa: F401
 import torch
 
-from actors.contracts.context import declaration_of, declare
-from actors.loaders import BUILT_IN
-from actors.train.loop import set_epoch
+from feedbench.actors.contracts.context import declaration_of, declare
+from feedbench.actors.loaders import BUILT_IN
+from feedbench.actors.measure.loop import set_epoch
 
 
 class _Checked:

@@ -1,11 +1,11 @@
 """One writer for each format. Each takes a shard's samples as Arrow record batches."""
 
-from actors.contracts.names import Format
-from actors.prepare.formats.base import Writer
-from actors.prepare.formats.columnar import ArrowWriter, ParquetWriter
-from actors.prepare.formats.lit import LitDataWriter
-from actors.prepare.formats.mds import MdsWriter
-from actors.prepare.formats.tar import TarWriter
+from feedbench.actors.contracts.names import Format
+from feedbench.actors.prepare.formats.base import Writer
+from feedbench.actors.prepare.formats.columnar import ArrowWriter, ParquetWriter
+from feedbench.actors.prepare.formats.lit import LitDataWriter
+from feedbench.actors.prepare.formats.mds import MdsWriter
+from feedbench.actors.prepare.formats.tar import TarWriter
 
 WRITERS: dict[Format, type[Writer]] = {
     "parquet": ParquetWriter,

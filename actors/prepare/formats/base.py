@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from actors.prepare.arrays import to_numbers
+from feedbench.actors.prepare.arrays import to_numbers
 
 _MOST_BUFFERS = 1024  # that one writev() takes
 

@@ -5,8 +5,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actors.contracts.names import SHARD_COUNT
-from actors.prepare.formats.base import Writer
+from feedbench.actors.contracts.names import SHARD_COUNT
+from feedbench.actors.prepare.formats.base import Writer
 
 
 class _ColumnarWriter(Writer):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from actors.prepare.formats.base import raw_values, rows_of, write_interleaved
+from feedbench.actors.prepare.formats.base import raw_values, rows_of, write_interleaved
 
 MOST_BYTES = 1 << 32
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from actors.prepare.formats.base import Writer
-from actors.prepare.formats.indexed import IndexedFile
+from feedbench.actors.prepare.formats.base import Writer
+from feedbench.actors.prepare.formats.indexed import IndexedFile
 
 CHUNK_BYTES = 96 << 20  # above the default size of a shard, so that a shard is one chunk
 _ROWS_IN_BATCH, _ARROW_MARK = 256, b"LDARW01\0"

@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from actors.contracts.errors import UsageError
-from actors.prepare.formats.base import Writer
-from actors.prepare.formats.indexed import MOST_BYTES, IndexedFile
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.prepare.formats.base import Writer
+from feedbench.actors.prepare.formats.indexed import MOST_BYTES, IndexedFile
 
 
 def _encoding(kind: pa.DataType) -> tuple[str, int | None]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actors.contracts.names import TAR_MEMBERS
-from actors.prepare.arrays import from_bytes, to_numbers
-from actors.prepare.formats.base import Writer, raw_values, rows_of, write_interleaved
+from feedbench.actors.contracts.names import TAR_MEMBERS
+from feedbench.actors.prepare.arrays import from_bytes, to_numbers
+from feedbench.actors.prepare.formats.base import Writer, raw_values, rows_of, write_interleaved
 
 KEY_DIGITS = 10
 _BLOCK = tarfile.BLOCKSIZE

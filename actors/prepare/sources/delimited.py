@@ -10,17 +10,26 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 
-from actors.contracts.errors import UsageError
-from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, File, Part, Rows, Wanted, plain
-from actors.prepare.sources import streams
-from actors.prepare.sources.jsonl import NOT_UTF8, refuse_wide_text
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.prepare.pieces import (
+    MAX_SAMPLE_BYTES,
+    TOO_LARGE,
+    BadSample,
+    FieldSpec,
+    File,
+    FileRange,
+    Rows,
+    plain,
+)
+from feedbench.actors.prepare.sources import streams
+from feedbench.actors.prepare.sources.jsonl import NOT_UTF8, refuse_wide_text
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 20
 _GUESS_WITHIN_BYTES = 256 << 10
 
 
-def split(file: File, piece_bytes: int) -> list[Part]:
+def split(file: File, piece_bytes: int) -> list[FileRange]:
     return streams.byte_ranges(read, file, piece_bytes)
 
 
@@ -87,7 +96,7 @@ def _row_start(location: str, delimiter: str, offset: int) -> int:
     return offset + (end.end() if end else len(window))
 
 
-def read(part: Part, wanted: Wanted) -> Rows:
+def read(part: FileRange, wanted: FieldSpec) -> Rows:
     csv.field_size_limit(MAX_SAMPLE_BYTES)
     with ExitStack() as stack:
         lines = _Lines(stack.enter_context(streams.open_stream(part.location)), 0)
@@ -130,7 +139,7 @@ def _is_header(cells: list[str], header: list[str]) -> bool:
     return cells[1:] == header[1:] and cells[0].removeprefix("\ufeff") in (header[0], f'"{header[0]}"')
 
 
-def _find_header(top: list[str], wanted: Wanted, tabs_first: bool) -> tuple[int, str, list[str]]:
+def _find_header(top: list[str], wanted: FieldSpec, tabs_first: bool) -> tuple[int, str, list[str]]:
     """The first line that names the column we need. Titles may stand above it."""
     needed = [plain(name) for name in next(iter(wanted.names.values()))]
     for at, line in enumerate(top):

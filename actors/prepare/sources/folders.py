@@ -7,12 +7,12 @@ import unicodedata
 from contextlib import suppress
 from typing import Any
 
-from actors.contracts.errors import UsageError
-from actors.contracts.secrets import redact
-from actors.prepare.pieces import BadSample, File, Part, Rows, Wanted, plain
-from actors.prepare.rows import ClassName, base_name, beside, read_file
-from actors.prepare.sources import web
-from actors.prepare.sources.listing import describe, names_in
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.prepare.pieces import BadSample, FieldSpec, File, FileRange, Rows, plain
+from feedbench.actors.prepare.rows import ClassName, base_name, beside, read_file
+from feedbench.actors.prepare.sources import web
+from feedbench.actors.prepare.sources.listing import describe, names_in
 
 IMAGE_ENDINGS = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
@@ -32,7 +32,7 @@ def is_metadata(path: str) -> bool:
     return base_name(path).lower().partition(".")[0] in _METADATA_NAMES
 
 
-def parts_of(images: list[File], metadata: list[Part], wanted: Wanted) -> tuple[list[File], list[Part]]:
+def parts_of(images: list[File], metadata: list[FileRange], wanted: FieldSpec) -> tuple[list[File], list[FileRange]]:
     """A part for each image, carrying its label or caption, and the caption files that will be read."""
     if not metadata and wanted.modality == "image+text":
         return _with_caption_files(images)
@@ -50,10 +50,10 @@ def parts_of(images: list[File], metadata: list[Part], wanted: Wanted) -> tuple[
             fields = BadSample(f"{base_name(metadata[0].path)} has no row for it")
         elif not isinstance(fields, BadSample):
             fields = classes[folder] | fields
-        parts.append(Part(read, image.path, image.size, extra=fields))
+        parts.append(FileRange(read, image.path, image.size, extra=fields))
     absent = BadSample("the metadata file lists it, but there is no such image")
     parts += [
-        Part(read, path, 0, extra=row if isinstance(row, BadSample) else absent) for path, row in described.items()
+        FileRange(read, path, 0, extra=row if isinstance(row, BadSample) else absent) for path, row in described.items()
     ]
     return [], parts
 
@@ -72,7 +72,7 @@ def _key(path: str) -> str:
     return unicodedata.normalize("NFC", protocol + mark + posixpath.normpath(rest.replace("\\", "/")))
 
 
-def _read_metadata(metadata: list[Part], wanted: Wanted) -> dict[str, Any]:
+def _read_metadata(metadata: list[FileRange], wanted: FieldSpec) -> dict[str, Any]:
     """Each image's row, by the image's path. Of several rows for one image, such as five captions, the first."""
     described: dict[str, Any] = {}
     for part in metadata:
@@ -88,13 +88,13 @@ def _read_metadata(metadata: list[Part], wanted: Wanted) -> dict[str, Any]:
     return described
 
 
-def _take_file_name(row: dict[str, Any], wanted: Wanted) -> str | None:
+def _take_file_name(row: dict[str, Any], wanted: FieldSpec) -> str | None:
     keys = [key for key in row if plain(key) in wanted.names["image"] and isinstance(row[key], str)]
     keys.sort(key=lambda key: plain(key) != "file_name")
     return next(iter([row.pop(key).strip() for key in keys]), None)
 
 
-def _with_caption_files(images: list[File]) -> tuple[list[File], list[Part]]:
+def _with_caption_files(images: list[File]) -> tuple[list[File], list[FileRange]]:
     names: dict[str, dict[str, str]] = {}
     captions, parts = [], []
     for image in images:
@@ -110,7 +110,7 @@ def _with_caption_files(images: list[File]) -> tuple[list[File], list[Part]]:
         if caption:
             captions.append(caption)
         missing = BadSample(f"it has no caption: neither {stems[0]}.txt beside it nor a metadata file")
-        parts.append(Part(read, image.path, image.size, extra=caption.path if caption else missing))
+        parts.append(FileRange(read, image.path, image.size, extra=caption.path if caption else missing))
     if not captions:
         raise UsageError(
             f"{redact(posixpath.dirname(_without_query(images[0].path)))} has images but no captions. "
@@ -128,7 +128,7 @@ def _first_on_web(url: str, names: list[str]) -> File | None:
     return None
 
 
-def read(part: Part, wanted: Wanted) -> Rows:
+def read(part: FileRange, wanted: FieldSpec) -> Rows:
     try:
         if isinstance(part.extra, BadSample):
             raise part.extra

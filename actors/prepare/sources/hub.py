@@ -7,10 +7,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 from unittest import mock
 
-from actors.contracts.errors import UsageError
-from actors.contracts.secrets import redact
-from actors.prepare.pieces import BadSample, File, Part, Rows, Wanted
-from actors.prepare.sources import hub_images
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.prepare.pieces import BadSample, FieldSpec, File, FileRange, Rows
+from feedbench.actors.prepare.sources import hub_images
 
 _NAME = re.compile(r"(?P<marked>hf:)?(?P<repo>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*)(:(?P<split>[\w.]+))?)?")
 _FILE_ENDING = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
@@ -33,7 +33,7 @@ def is_name(text: str) -> bool:
     return bool(match["marked"]) or not (os.path.exists(text.partition("/")[0]) or looks_like_file)
 
 
-def find(text: str, wanted: Wanted, piece_bytes: int) -> tuple[list[File], list[Part]]:
+def find(text: str, wanted: FieldSpec, piece_bytes: int) -> tuple[list[File], list[FileRange]]:
     """The data set's revision, and a part for each of its shards, or for each run of its image files."""
     import datasets
     from huggingface_hub import HfApi
@@ -51,11 +51,11 @@ def find(text: str, wanted: Wanted, piece_bytes: int) -> tuple[list[File], list[
             _mend_image_folder(whole.examples.kwargs)
             rows = _rows(whole, wanted)
             runs = iter(lambda: list(islice(rows, _IMAGES_IN_A_PART)), [])
-            parts = [Part(read, text, piece_bytes, extra=run, continues=i > 0) for i, run in enumerate(runs)]
+            parts = [FileRange(read, text, piece_bytes, extra=run, continues=i > 0) for i, run in enumerate(runs)]
         else:
             builder.config.data_files = None  # or each shard would carry the names of all to its task
             shards = (whole._replace(examples=examples) for examples in _single_shards(whole.examples))
-            parts = [Part(read, f"{text} shard {i}", piece_bytes, extra=shard) for i, shard in enumerate(shards)]
+            parts = [FileRange(read, f"{text} shard {i}", piece_bytes, extra=shard) for i, shard in enumerate(shards)]
     except Exception as error:
         raise UsageError(
             f"{text} is not a path here, and the Hugging Face Hub did not give it as a data set: {redact(str(error))}\n"
@@ -80,7 +80,7 @@ def _single_shards(examples: Any) -> Iterator[Any]:
         yield from _single_shards(examples.shard_data_sources(2, half))
 
 
-def _rows(shard: _Shard, wanted: Wanted) -> Iterator[dict[str, Any]]:
+def _rows(shard: _Shard, wanted: FieldSpec) -> Iterator[dict[str, Any]]:
     import datasets
 
     dataset = datasets.IterableDataset(shard.examples, datasets.DatasetInfo(features=shard.features))
@@ -89,7 +89,7 @@ def _rows(shard: _Shard, wanted: Wanted) -> Iterator[dict[str, Any]]:
     return iter(dataset)
 
 
-def read(part: Part, wanted: Wanted) -> Rows:
+def read(part: FileRange, wanted: FieldSpec) -> Rows:
     for row in _rows(part.extra, wanted) if isinstance(part.extra, _Shard) else part.extra:
         part.lines += 1
         try:

@@ -6,9 +6,9 @@ import zipfile
 from functools import lru_cache
 from typing import Any
 
-from actors.contracts.errors import UsageError
-from actors.contracts.store_errors import explain
-from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.store_errors import explain
+from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample
 
 _PLACE = re.compile(
     r"(zip://(?P<member>.+)::)?(?P<file>hf://datasets/(?P<repo>[^@]+)@(?P<revision>\w+)/(?P<name>.+))", re.DOTALL

@@ -6,19 +6,19 @@ from typing import IO, Any
 
 import orjson
 
-from actors.contracts.errors import UsageError
-from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, File, Part, Rows, Wanted
-from actors.prepare.sources import streams
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, File, FileRange, Rows
+from feedbench.actors.prepare.sources import streams
 
 NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8"
 
 
-def split(file: File, piece_bytes: int) -> list[Part]:
+def split(file: File, piece_bytes: int) -> list[FileRange]:
     """A line belongs to the range in which it begins."""
     return streams.byte_ranges(read, file, piece_bytes)
 
 
-def read(part: Part, wanted: Wanted) -> Rows:
+def read(part: FileRange, wanted: FieldSpec) -> Rows:
     at = max(part.start - 1, 0)
     stop = float("inf") if part.stop is None else part.stop
     with streams.open_stream(part.location, at) as stream:
@@ -55,7 +55,7 @@ def _finish_line(stream: IO[bytes]) -> int:
     return skipped
 
 
-def _unusual_line(part: Part, line: bytes) -> Rows:
+def _unusual_line(part: FileRange, line: bytes) -> Rows:
     """Strict JSON forbids what real corpora hold: NaN, half an emoji in some other field, a byte order mark."""
     try:
         text = line.decode("utf-8-sig")

@@ -8,10 +8,10 @@ from typing import Any
 
 from braceexpand import braceexpand
 
-from actors.contracts import storage
-from actors.contracts.errors import UsageError
-from actors.prepare.pieces import File
-from actors.prepare.sources import patterns, web
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.prepare.pieces import File
+from feedbench.actors.prepare.sources import patterns, web
 
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r", "__pycache__"}
 

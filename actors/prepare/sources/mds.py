@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from actors.contracts import storage
-from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, File, Part, Rows, Wanted
-from actors.prepare.sources import streams
+from feedbench.actors.contracts import storage
+from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, File, FileRange, Rows
+from feedbench.actors.prepare.sources import streams
 
 
-def split(file: File, piece_bytes: int) -> list[Part]:
+def split(file: File, piece_bytes: int) -> list[FileRange]:
     """A sample belongs to the range in which it begins."""
     return streams.byte_ranges(read, file, piece_bytes)
 
@@ -30,7 +30,7 @@ def shard_paths(index_path: str) -> list[str]:
     return paths
 
 
-def read(part: Part, wanted: Wanted) -> Rows:
+def read(part: FileRange, wanted: FieldSpec) -> Rows:
     with ExitStack() as stack:
         stream = stack.enter_context(streams.open_stream(part.location))
 

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from braceexpand import braceexpand
 
-from actors.contracts import storage
+from feedbench.actors.contracts import storage
 
 _SPECIAL = re.compile(r"[*?\[{]")
 _NOT_TO_ENTER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)

@@ -10,11 +10,11 @@ from typing import IO, Any
 import zstandard
 from isal import igzip
 
-from actors.contracts import storage
-from actors.contracts.errors import UsageError
-from actors.contracts.secrets import redact
-from actors.prepare.pieces import File, Part, Reader, parts_between
-from actors.prepare.sources.web import Download, NotOnServer, is_web
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.prepare.pieces import File, FileRange, Reader, parts_between
+from feedbench.actors.prepare.sources.web import Download, NotOnServer, is_web
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _BUFFER_BYTES = 1 << 20
@@ -47,9 +47,9 @@ def can_enter(path: str) -> bool:
     return not is_web(path) and not head(path).startswith((_GZIP, _ZSTD))
 
 
-def byte_ranges(reader: Reader, file: File, piece_bytes: int) -> list[Part]:
+def byte_ranges(reader: Reader, file: File, piece_bytes: int) -> list[FileRange]:
     if file.size <= piece_bytes or not can_enter(file.path):
-        return [Part(reader, file.path, file.size)]
+        return [FileRange(reader, file.path, file.size)]
     starts = range(0, file.size, piece_bytes)
     return parts_between(reader, file.path, starts, [min(piece_bytes, file.size - start) for start in starts])
 

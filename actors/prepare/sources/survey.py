@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from actors.contracts import storage
-from actors.contracts.errors import UsageError
-from actors.contracts.secrets import redact
-from actors.prepare.pieces import File, Part, Wanted
-from actors.prepare.sources import delimited, folders, hub, jsonl, listing, mds, streams, tables, tars, web
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.prepare.pieces import FieldSpec, File, FileRange
+from feedbench.actors.prepare.sources import delimited, folders, hub, jsonl, listing, mds, streams, tables, tars, web
 
-_SPLITTERS: dict[str, Callable[[File, int], list[Part]]] = {
+_SPLITTERS: dict[str, Callable[[File, int], list[FileRange]]] = {
     "JSON Lines": jsonl.split,
     "JSON": jsonl.split,
     "CSV": delimited.split,
@@ -42,11 +42,11 @@ _PIECE_BYTES = {"text": 32 << 20, "tokens": 2 << 20, "images": 16 << 20, "image+
 class Survey:
     piece_bytes: int
     files: list[File] = field(default_factory=list)  # all that the samples depend on
-    parts: list[Part] = field(default_factory=list)
+    parts: list[FileRange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
+def survey(inputs: list[str], wanted: FieldSpec, output_dir: str) -> Survey:
     piece_bytes = _PIECE_BYTES[wanted.modality]
     found = Survey(piece_bytes)
     parts = found.parts
@@ -70,7 +70,7 @@ def survey(inputs: list[str], wanted: Wanted, output_dir: str) -> Survey:
     images = [file for file, kind in chosen.items() if kind == "image"]
     if images and "image" not in wanted.names:
         raise UsageError(f"{redact(images[0].path)} is an image. Use --modality images or --modality image+text.")
-    metadata: list[Part] = []
+    metadata: list[FileRange] = []
     for file, kind in chosen.items():
         if kind in _SPLITTERS:
             try:
@@ -123,7 +123,7 @@ def _kind_of_named(path: str) -> str:
     raise UsageError(f"{redact(path)} is not JSON Lines, CSV, TSV, Parquet, Arrow, tar, MDS or an image.")
 
 
-def _choose(folder: str, files: list[File], wanted: Wanted, notes: list[str]) -> dict[File, str]:
+def _choose(folder: str, files: list[File], wanted: FieldSpec, notes: list[str]) -> dict[File, str]:
     """The files of a folder that hold its samples. They must be of one kind: several are often copies."""
     by_kind: dict[str | None, list[File]] = defaultdict(list)
     for file in files:

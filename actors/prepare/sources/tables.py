@@ -8,24 +8,24 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actors.contracts import storage
-from actors.prepare.pieces import File, Part, Rows, Wanted, parts_between, runs
-from actors.prepare.sources import streams, web
+from feedbench.actors.contracts import storage
+from feedbench.actors.prepare.pieces import FieldSpec, File, FileRange, Rows, parts_between, runs
+from feedbench.actors.prepare.sources import streams, web
 
 _BATCH_BYTES = 4 << 20
 
 
-def split_parquet(file: File, piece_bytes: int) -> list[Part]:
+def split_parquet(file: File, piece_bytes: int) -> list[FileRange]:
     """Runs of row groups, weighed as they are once unpacked."""
     if file.size <= piece_bytes or web.is_web(file.path):
-        return [Part(read_parquet, file.path, file.size)]
+        return [FileRange(read_parquet, file.path, file.size)]
     with streams.open_seekable(file.path) as source:
         facts = pq.read_metadata(source)
     sizes = [facts.row_group(index).total_byte_size for index in range(facts.num_row_groups)]
     return parts_between(read_parquet, file.path, *runs(sizes, piece_bytes))
 
 
-def parquet_batches(part: Part, wanted: Wanted) -> Iterator[pa.RecordBatch]:
+def parquet_batches(part: FileRange, wanted: FieldSpec) -> Iterator[pa.RecordBatch]:
     with streams.open_seekable(part.location) as source:
         file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
         columns = wanted.columns(file.schema_arrow.names)
@@ -35,7 +35,7 @@ def parquet_batches(part: Part, wanted: Wanted) -> Iterator[pa.RecordBatch]:
             yield from file.iter_batches(rows, [index], columns, use_threads=False)
 
 
-def read_parquet(part: Part, wanted: Wanted) -> Rows:
+def read_parquet(part: FileRange, wanted: FieldSpec) -> Rows:
     return _rows(part, parquet_batches(part, wanted))
 
 
@@ -46,9 +46,9 @@ def _messages(stream: Any) -> Any:
     return stream
 
 
-def split_arrow(file: File, piece_bytes: int) -> list[Part]:
+def split_arrow(file: File, piece_bytes: int) -> list[FileRange]:
     """Runs of record batches, by their bytes. Only a mapped file can be leafed through without reading it."""
-    whole = [Part(read_arrow, file.path, file.size)]
+    whole = [FileRange(read_arrow, file.path, file.size)]
     if file.size <= piece_bytes or storage.is_remote(file.path) or not streams.can_enter(file.path):
         return whole
     with pa.memory_map(file.path) as source, streams.open_stream(file.path) as stream:
@@ -61,7 +61,7 @@ def split_arrow(file: File, piece_bytes: int) -> list[Part]:
     return parts_between(read_arrow, file.path, [ends[first] for first in firsts], sizes)
 
 
-def read_arrow(part: Part, wanted: Wanted) -> Rows:
+def read_arrow(part: FileRange, wanted: FieldSpec) -> Rows:
     with streams.open_stream(part.location) as stream:
         batches = pa.ipc.open_stream(_messages(stream))
         columns = wanted.columns(batches.schema.names)
@@ -76,7 +76,7 @@ def _rows_at_once(rows: int, size: int) -> int:
     return min(max(1, _BATCH_BYTES * rows // max(size, 1)), 1024)
 
 
-def _rows(part: Part, batches: Iterable[pa.RecordBatch]) -> Rows:
+def _rows(part: FileRange, batches: Iterable[pa.RecordBatch]) -> Rows:
     for batch in batches:
         step = _rows_at_once(len(batch), batch.nbytes)
         for start in range(0, len(batch), step):

@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, File, Part, Rows, Wanted
-from actors.prepare.sources import streams
-from actors.prepare.sources.listing import is_litter
+from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, File, FileRange, Rows
+from feedbench.actors.prepare.sources import streams
+from feedbench.actors.prepare.sources.listing import is_litter
 
 _GUESS_WITHIN = 32 << 20
 _LONG_HEADERS = (b"L", b"K", b"x", b"X", b"g")  # their content is a name or attributes, which tarfile reads whole
@@ -39,7 +39,7 @@ class _WholeMember(tarfile.TarInfo):
         return member
 
 
-def split(file: File, piece_bytes: int) -> list[Part]:
+def split(file: File, piece_bytes: int) -> list[FileRange]:
     return streams.byte_ranges(read, file, piece_bytes)
 
 
@@ -69,7 +69,7 @@ def _sample_start(location: str, offset: int) -> int:
     return offset
 
 
-def read(part: Part, wanted: Wanted) -> Rows:
+def read(part: FileRange, wanted: FieldSpec) -> Rows:
     start, stop = part.guessed(partial(_sample_start, part.location))
     part.ended = _END
     if start == _END:

@@ -12,9 +12,9 @@ from typing import IO
 
 import pyarrow.parquet as pq
 
-from actors.contracts import storage
-from actors.prepare.pieces import MAX_SAMPLE_BYTES, Part, Wanted
-from actors.prepare.sources import delimited, jsonl, listing, streams, tables, tars
+from feedbench.actors.contracts import storage
+from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, FieldSpec, FileRange
+from feedbench.actors.prepare.sources import delimited, jsonl, listing, streams, tables, tars
 
 _SPLITTERS = {
     jsonl.read: jsonl.split,
@@ -26,12 +26,12 @@ _CHUNK_BYTES = 1 << 20
 _FEW = 8  # among more parts of its size, a task for each keeps a node busy with no copy
 
 
-def worth_unpacking(parts: list[Part], piece_bytes: int) -> list[int]:
+def worth_unpacking(parts: list[FileRange], piece_bytes: int) -> list[int]:
     least = max(2 * piece_bytes, sum(part.size for part in parts) // _FEW)
     return [index for index, part in enumerate(parts) if part.size > least and part.reader in _SPLITTERS]
 
 
-def unpack(part: Part, wanted: Wanted, location: str) -> None:
+def unpack(part: FileRange, wanted: FieldSpec, location: str) -> None:
     folder, _, name = location.rpartition("/")
     with storage.writable(folder) as local:
         is_whole = False
@@ -42,7 +42,7 @@ def unpack(part: Part, wanted: Wanted, location: str) -> None:
                 (local / name).write_bytes(b"")
 
 
-def _copy(part: Part, wanted: Wanted, path: Path) -> bool:
+def _copy(part: FileRange, wanted: FieldSpec, path: Path) -> bool:
     if part.reader is tables.read_parquet:
         return _regroup(part, wanted, path)
     with streams.open_stream(part.path) as source, path.open("wb", _CHUNK_BYTES) as target:
@@ -78,7 +78,7 @@ def _copy_members(source: IO[bytes], target: IO[bytes]) -> bool:
     return True
 
 
-def _regroup(part: Part, wanted: Wanted, path: Path) -> bool:
+def _regroup(part: FileRange, wanted: FieldSpec, path: Path) -> bool:
     batches = tables.parquet_batches(part, wanted)
     first = next(batches)
     with pq.ParquetWriter(path, first.schema, compression="none", use_dictionary=False, write_statistics=False) as file:
@@ -90,7 +90,7 @@ def _regroup(part: Part, wanted: Wanted, path: Path) -> bool:
     return True
 
 
-def split_copy(part: Part, location: str, piece_bytes: int) -> list[Part]:
+def split_copy(part: FileRange, location: str, piece_bytes: int) -> list[FileRange]:
     """The parts of the copy, which still go by the source's name."""
     if not (copy := listing.describe(location)).size:
         return [part]

@@ -19,9 +19,9 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from isal.isal_zlib import crc32
 
-from actors.contracts.errors import UsageError
-from actors.contracts.secrets import redact
-from actors.contracts.store_errors import describe_answer, explain
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.contracts.store_errors import describe_answer, explain
 
 _SILENT_SECONDS = 60.0
 _PAUSES_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)  # before each further try; they begin again once bytes arrive

@@ -1,0 +1,73 @@
+"""Finding a folder's shards, and mapping them without keeping them open."""
+
+import ctypes
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import open_prepared
+
+REMEDY = "Copy the folder again, or write it again with feedbench prepare."
+_SHARD_NAME = re.compile(r"shard-\d{6}\.arrow")
+_MAP_LIMIT = Path("/proc/sys/vm/max_map_count")
+_SPARE_MAPS = 2000  # for the threads, libraries and large arrays that the process has yet to make
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def find_shards(folder: Path) -> list[Path]:
+    files = sorted(file for file in folder.glob("*.arrow") if not file.name.startswith("."))
+    if not files:
+        raise UsageError(f"{folder} holds no .arrow files. Write them with feedbench prepare --formats arrow.")
+    if listed := _listed_sizes(folder) or _listed_sizes(folder.resolve()):
+        found = {file.name: file.stat().st_size for file in files if file.exists()}
+        if missing := listed.keys() - found.keys():
+            raise UsageError(f"{folder / min(missing)} is missing: the data set's manifest lists it. {REMEDY}")
+        if strays := found.keys() - listed.keys():
+            raise UsageError(f"{folder / min(strays)} is not in the data set's manifest. Move it out of the folder.")
+        if changed := [name for name in found if found[name] != listed[name]]:
+            raise UsageError(f"{folder / changed[0]} is not of the size that the data set's manifest gives. {REMEDY}")
+    return files
+
+
+def _listed_sizes(folder: Path) -> dict[str, int]:
+    """Empty for a folder that was copied alone, which may lie beside some other program's manifest.json."""
+    with suppress(UsageError):
+        if folder.name == "arrow" and (prepared := open_prepared(str(folder.parent))):
+            files = prepared.manifest.files
+            return {os.path.basename(name): files[name] for name in files if name.startswith("arrow/shard")}
+    return {}
+
+
+def are_prepared(files: list[Path]) -> bool:
+    return any(_SHARD_NAME.fullmatch(file.name) for file in files)
+
+
+def map_files(files: list[Path]) -> list[pa.Buffer]:
+    """A buffer keeps its mapping alive, but no descriptor, as Python's mmap would."""
+    with suppress(OSError):  # only Linux has the limit
+        limit = int(_MAP_LIMIT.read_text())
+        needed = len(files) + Path("/proc/self/maps").read_bytes().count(b"\n") + _SPARE_MAPS
+        if needed > limit:
+            raise UsageError(
+                f"{files[0].parent} has {len(files):,} shards, and vm.max_map_count={limit} does not let this process "
+                f"map them all. Prepare it with fewer --shards, or run sysctl -w vm.max_map_count={2 * needed}."
+            )
+    buffers = []
+    for file in files:
+        try:
+            with pa.memory_map(os.fsencode(file)) as mapped:
+                buffers.append(mapped.read_buffer())
+        except OSError as error:
+            raise UsageError(f"cannot map {file}: {error}") from error
+    return buffers
+
+
+def advise(buffer: pa.Buffer, advice: int, start: int = 0, stop: int | None = None) -> None:
+    """Only a hint, so a refusal is no error. `start` lies at the beginning of a page."""
+    _madvise(buffer.address + start, (buffer.size if stop is None else stop) - start, advice)

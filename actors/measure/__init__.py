@@ -1,0 +1,1 @@
+"""What a rank does: the timed loop, its steps and its clocks."""

@@ -1,0 +1,25 @@
+"""One module for each kind of data. Each has `pipeline(data, seq_len)` and the models that it can feed."""
+
+from feedbench.actors.contracts.names import Modality
+from feedbench.actors.contracts.reference import Reference
+from feedbench.actors.contracts.trial import TINY_MODEL
+
+MODULES: dict[Modality, str] = {
+    "text": "feedbench.actors.modalities.text",
+    "tokens": "feedbench.actors.modalities.tokens",
+    "images": "feedbench.actors.modalities.images",
+    "image+text": "feedbench.actors.modalities.image_text",
+}
+FULL_MODELS: dict[Modality, str] = {"text": "gpt2", "tokens": "gpt2", "images": "resnet18", "image+text": "clip"}
+
+# What the built-in models import, so that it can be imported once for all trials.
+MODEL_IMPORTS = {
+    "gpt2": ("transformers.models.gpt2.modeling_gpt2",),
+    "resnet18": ("torchvision.models",),
+    "clip": ("transformers.models.clip.modeling_clip",),
+    TINY_MODEL: (),
+}
+
+
+def model_reference(name: str) -> Reference:
+    return Reference(label=name, source="feedbench.actors.modalities.models", name=name.capitalize())

@@ -1,0 +1,111 @@
+"""The work between a stored sample and a batch, which every loader shares.
+
+A loader that reads samples calls `transform` on each, then `collate`. One that reads columns calls `arrays`, then
+`tensors`. Both ways give the same batch. Torch is imported only where it is needed: Ray Data's tasks do without.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from feedbench.actors.contracts.reference import Reference
+
+Sample = Mapping[str, Any]
+Columns = dict[str, Any]
+
+
+class Pipeline:
+    fields: frozenset[str] = frozenset()  # of a transformed sample, where all are numbers or NumPy arrays
+
+    def transform(self, sample: Sample) -> dict[str, Any]:
+        return {"id": int(sample["id"])}
+
+    def collate(self, samples: list[Any]) -> Any:
+        from torch.utils.data import default_collate
+
+        if self.fields and type(samples[0]) is dict and samples[0].keys() == self.fields:
+            # Stacking in NumPy is several times as fast as making a tensor of each sample first.
+            return self.tensors({name: np.array([sample[name] for sample in samples]) for name in samples[0]})
+        return default_collate(samples)
+
+    def transform_and_collate(self, samples: list[Sample]) -> Any:
+        """Reading a whole batch and then transforming it is faster than taking turns, above all beside threads."""
+        return self.collate([self.transform(sample) for sample in samples])
+
+    def arrays(self, columns: Columns) -> Columns:
+        return _stacked([self.transform(sample) for sample in rows_of(columns)])
+
+    def contiguous(self, samples: list[Sample]) -> Columns:
+        """Stored samples as a batch that `tensors` will finish, for a hand-over that cannot carry strides."""
+        return self.transform_and_collate(samples)
+
+    def tensors(self, arrays: Columns) -> dict[str, Any]:
+        return {name: as_tensor(values) for name, values in arrays.items()}
+
+    def example(self, size: int) -> Any:
+        """A made-up batch of the right shape, to warm a model with."""
+        raise NotImplementedError
+
+
+class IdsOnly(Pipeline):
+    """All that `audit` needs. The ids stay an array, since a tensor would cross from its worker in shared memory."""
+
+    fields = frozenset({"id"})
+
+    def tensors(self, arrays: Columns) -> dict[str, Any]:
+        return arrays
+
+
+class UserPipeline(Pipeline):
+    """A user's own transform. The id stays with the sample whatever the transform returns."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+
+    @cached_property
+    def _function(self) -> Callable[[Any], Any]:
+        return self._reference.load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserPipeline, (self._reference,)
+
+    def transform(self, sample: Sample) -> dict[str, Any]:
+        result = self._function(dict(sample))
+        if result is None:
+            raise TypeError(f"the transform {self._reference.label} returned None, where it must return the sample")
+        if isinstance(result, tuple | list) and any(hasattr(item, "shape") for item in result):
+            result = {str(position): item for position, item in enumerate(result)}
+        return {"id": sample.get("id"), **(result if isinstance(result, Mapping) else {"data": result})}
+
+
+def rows_of(columns: Columns) -> list[dict[str, Any]]:
+    lists = [values.tolist() if getattr(values, "ndim", 0) == 1 else values for values in columns.values()]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+
+
+def columns_of(table: Any) -> Columns:
+    """An Arrow table as NumPy arrays for its numbers and lists for its text and bytes."""
+    columns = {}
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        if name == "tokens":
+            columns[name] = column.combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+        else:
+            columns[name] = column.to_numpy() if name in ("id", "label") else column.to_pylist()
+    return columns
+
+
+def _stacked(samples: list[dict[str, Any]]) -> Columns:
+    columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+    return {name: v if isinstance(v[0], str | bytes | Mapping) else np.asarray(v) for name, v in columns.items()}
+
+
+def as_tensor(values: Any) -> Any:
+    import torch
+
+    if not isinstance(values, np.ndarray):
+        return values
+    if values.dtype.kind not in "biuf":
+        return values.tolist()
+    return torch.from_numpy(values if values.flags.writeable else values.copy())

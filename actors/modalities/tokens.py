@@ -1,0 +1,29 @@
+"""Tokens, packed by prepare. A batch is `id` and `input_ids`, in the stored type until it is on the device."""
+
+from typing import Any
+
+import numpy as np
+
+from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.modalities.pipeline import Columns, Pipeline, Sample
+
+
+class TokensPipeline(Pipeline):
+    fields = frozenset({"id", "input_ids"})
+
+    def __init__(self, token_type: str, seq_len: int) -> None:
+        self._type, self._seq_len = np.dtype(token_type), seq_len
+
+    def transform(self, sample: Sample) -> dict[str, Any]:
+        return {"id": int(sample["id"]), "input_ids": np.asarray(sample["tokens"], self._type)}
+
+    def arrays(self, columns: Columns) -> Columns:
+        return {"id": columns["id"], "input_ids": columns["tokens"]}
+
+    def example(self, size: int) -> Any:
+        return self.collate([self.transform({"id": 0, "tokens": np.arange(self._seq_len) % 100})] * size)
+
+
+def pipeline(data: Prepared, seq_len: int) -> TokensPipeline:
+    assert data.manifest.tokenizer and data.manifest.seq_len
+    return TokensPipeline(data.manifest.tokenizer.token_type, data.manifest.seq_len)

@@ -1,0 +1,1 @@
+"""Looking inside a loader: which samples, from which worker, in what time."""

@@ -1,1 +1,0 @@
-"""The Ray Train worker, the processes that it forks, and the timed loop."""

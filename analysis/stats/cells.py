@@ -1,0 +1,131 @@
+"""A cell's result, from its repeats."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from statistics import fmean, median, stdev
+from typing import Any
+
+from feedbench.actors.contracts.names import OUR_LOADER
+from feedbench.actors.contracts.trial import Cell
+from feedbench.analysis.audit.findings import Finding, Verdict, verdict_of, worst_of_each_kind
+from feedbench.analysis.stats.diagnosis import Diagnosis
+from feedbench.analysis.stats.resources import over
+from feedbench.analysis.stats.statistics import interval
+from feedbench.analysis.stats.trials import TrialSummary
+from feedbench.analysis.stats.unfinished import NEVER_RAN
+
+FIGURES = (
+    *("samples_per_sec", "unique_samples_per_sec", "steady_samples_per_sec", "data_stall_pct", "accelerator_util_pct"),
+    *("first_epoch_samples_per_sec", "later_epochs_samples_per_sec", "first_batch_sec", "build_sec", "elapsed_sec"),
+    *("cpu_seconds_per_sample", "memory_gb", "gpu_util_pct", "cpu_util_pct", "resident_fraction", "fetched_bytes"),
+)
+_NOISY = 0.10  # the repeats' standard deviation over their mean
+
+
+@dataclass
+class CellResult:
+    cell: Cell
+    trials: list[TrialSummary]
+    typical: TrialSummary  # the median repeat
+    error: str | None = None
+    figures: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(FIGURES))
+    rates: list[float] = field(default_factory=list)
+    interval: tuple[float, float] | None = None
+    verdict: Verdict = "unchecked"
+    findings: list[Finding] = field(default_factory=list)
+    shuffle_score: float | None = None
+    marks: list[str] = field(default_factory=list)
+    # Set by the ranking.
+    place: int | None = None
+    tied: bool | None = None
+    recommended: bool = False
+    scaling_efficiency: float | None = None
+
+    @property
+    def rate(self) -> float:
+        return median(self.rates) if self.rates else 0
+
+    @property
+    def is_ours(self) -> bool:
+        return self.cell.loader == OUR_LOADER
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """The first repeat's, since only that one also times the transform and the loader alone."""
+        return None if self.error else self.trials[0].diagnosis
+
+    def as_json(self) -> dict[str, Any]:
+        typical = self.typical
+        return {
+            **self.cell.model_dump(),
+            "status": "failed" if self.error else "ok",
+            "error": self.error,
+            **self.figures,
+            "verdict": self.verdict,
+            "findings": [asdict(finding) for finding in self.findings],
+            "checks_skipped": [] if self.error else list(typical.audit.skipped),
+            "skipped_because": {} if self.error else typical.audit.skipped,
+            "shuffle_score": self.shuffle_score,
+            "epochs": [] if self.error else typical.epochs,
+            "repeats": self.rates,
+            "interval": self.interval and list(self.interval),
+            "marks": self.marks,
+            "place": self.place,
+            "tied_with_fastest": self.tied,
+            "recommended": self.recommended,
+            "ours": self.is_ours,
+            "scaling_efficiency": self.scaling_efficiency,
+            "diagnosis": self.diagnosis and asdict(self.diagnosis),
+            "step": typical.step,
+            "model": typical.model,
+            "hardware": typical.hardware,
+        }
+
+
+def cell_results(trials: list[TrialSummary], order: list[Cell], repeats: int) -> list[CellResult]:
+    """In the grid's order. Repeats on different hardware make different results, and so do a tuner's first looks."""
+    groups: dict[str, dict[Any, list[TrialSummary]]] = defaultdict(lambda: defaultdict(list))
+    finished = {(trial.cell.name, trial.screening) for trial in trials if not trial.unfinished}
+    for trial in sorted(trials, key=lambda trial: (trial.screening, trial.repeat)):
+        if trial.unfinished and (trial.cell.name, trial.screening) in finished:
+            continue  # a repeat that the cluster lost says nothing against the others
+        if not (trial.screening and trial.cell.name in groups):
+            groups[trial.cell.name][trial.hardware].append(trial)
+    results = []
+    for cell in order:
+        by_hardware = groups.get(cell.name, {})
+        if len(by_hardware) > 1 and None in by_hardware:  # trials that failed before they had a node
+            stranded = by_hardware.pop(None)
+            next(iter(by_hardware.values())).extend(stranded)
+        results += [_result(cell, group, repeats) for group in by_hardware.values()]
+    return results
+
+
+def never_run(cell: Cell) -> CellResult:
+    """For the table's sake, a row with nothing in it."""
+    trial = TrialSummary(cell, 0, False, "", 0, "", None, NEVER_RAN, unfinished=True)
+    return CellResult(cell, [], trial, error=NEVER_RAN, marks=["missing"])
+
+
+def _result(cell: Cell, trials: list[TrialSummary], repeats: int) -> CellResult:
+    if failed := [trial for trial in trials if trial.error]:
+        lost = ["missing"] if failed[0].unfinished else []
+        return CellResult(cell, trials, failed[0], error=failed[0].error, marks=["failed", *lost])
+    by_speed = sorted(trials, key=lambda trial: trial.figures.get("samples_per_sec") or 0)
+    result = CellResult(cell, trials, by_speed[(len(trials) - 1) // 2])
+    result.figures = {name: over(median, (trial.figures.get(name) for trial in trials)) for name in FIGURES}
+    result.rates = [trial.rate for trial in trials if trial.rate is not None]
+    result.interval = interval(result.rates)
+    result.findings = worst_of_each_kind([f for trial in (result.typical, *trials) for f in trial.audit.findings])
+    has_ids = all(epoch.unique is not None for trial in trials for epoch in trial.audit.epochs)
+    result.verdict = verdict_of(result.findings, has_ids)
+    result.shuffle_score = over(median, (trial.audit.shuffle_score for trial in trials))
+    marks = {
+        "short": any(trial.short_window for trial in trials),
+        "noisy": len(result.rates) > 1 and stdev(result.rates) > _NOISY * fmean(result.rates),
+        "shared": any(trial.shared_nodes for trial in trials),
+        "screened": trials[0].screening,
+        "incomplete": len(trials) < repeats and not trials[0].screening,
+    }
+    result.marks = [mark for mark, applies in marks.items() if applies]
+    return result

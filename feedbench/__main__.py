@@ -1,0 +1,7 @@
+"""`python -m feedbench`."""
+
+import sys
+
+from feedbench import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Ray, and the nodes that a command holds."""

@@ -1,0 +1,171 @@
+"""Joining a Ray cluster, or starting a private one."""
+
+import importlib
+import json
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.metrics.nvml import visible_gpus
+from feedbench.orchestrator.cluster.nodes import on_node, wait_for
+from feedbench.orchestrator.cluster.variables import forwarding_hook
+from feedbench.orchestrator.config.settings import in_job_copy
+
+_DRIVER_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # it asks the clouds' metadata addresses
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # we resume from our own records
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
+}
+STAY_ON_THIS_MACHINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray finds its own address by way of a public one
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_WORKER_ENV = {"RAY_worker_niceness": "0"}  # or the ranks would yield to whatever else runs on the node
+_EMBEDDED_ENV = (
+    STAY_ON_THIS_MACHINE
+    | _WORKER_ENV
+    | {
+        # With no dashboard nobody reads these, and gathering them takes CPU from the trial.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_event_stats": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+        "RAY_raylet_report_resources_period_milliseconds": "1000",
+        "RAY_memory_monitor_refresh_ms": "0",  # it would kill our Train workers for what a loader allocates
+    }
+)
+_JOB_CONFIG, _HOOK = "RAY_JOB_CONFIG_JSON_ENV_VAR", "worker_process_setup_hook"
+_NEEDLESS_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+
+
+def is_embedded() -> bool:
+    """A cluster is joined only where the user has named one: a bare ray.init() may find a stale address."""
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        return bool(os.environ.get("FEEDBENCH_EMBEDDED_RAY"))
+    return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
+
+
+@contextmanager
+def connect() -> Iterator[None]:
+    """Ray is usable inside the block. What the block started is gone after it."""
+    with ExitStack() as stack:
+        embedded = is_embedded()
+        stack.enter_context(mock.patch.dict(os.environ, _DRIVER_ENV | (_EMBEDDED_ENV if embedded else {})))
+        import ray
+
+        if not ray.is_initialized():
+            quiet = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+            stack.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False))  # the raylet's too
+            # Ray would take SIGTERM over twice, to print a crash dump and then to exit with no results.
+            stack.enter_context(mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
+            stack.enter_context(mock.patch("ray._private.utils.set_sigterm_handler"))
+            if embedded:
+                _start_embedded(stack, quiet)
+            else:
+                _join(os.environ["RAY_ADDRESS"], quiet)
+                stack.callback(ray.shutdown)
+        yield
+
+
+def _join(address: str, options: dict[str, Any]) -> None:
+    import ray
+
+    folder = os.getcwd() if in_job_copy() else None
+    remedy = "Submit with `ray job submit`, or unset RAY_ADDRESS to run on this machine alone."
+    if "://" in address:
+        raise UsageError(f"RAY_ADDRESS={address} is not a node's address: feedbench runs on the cluster. {remedy}")
+    try:
+        if address != "auto":  # Ray would try for twenty minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, runtime_env=_runtime_env(), **options)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). {remedy}") from error
+    if folder and len(nodes := [node["NodeID"] for node in ray.nodes() if node["Alive"]]) > 1:
+        # Each node now unpacks the job's copy. Where nodes share a machine, that replaces the folder that we are in.
+        unpacked = [ray.remote(lambda: None).options(**on_node(node)).remote() for node in nodes]
+        wait_for(unpacked, "the nodes to unpack the job")
+        os.chdir(folder)
+        importlib.invalidate_caches()
+
+
+def _runtime_env() -> dict[str, Any]:
+    """What an embedded Ray's workers inherit, a cluster's must be given. Ray refuses what the job has set already."""
+    of_job = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env") or {}
+    ours: dict[str, Any] = {"env_vars": {k: v for k, v in _WORKER_ENV.items() if k not in of_job.get("env_vars", {})}}
+    return ours if _HOOK in of_job else ours | {_HOOK: forwarding_hook()}
+
+
+def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
+    import ray
+    from ray._private import node, ray_constants
+
+    # A token of its own keeps the machine's other users out, and leaves ~/.ray alone.
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    (tokens := ray._raylet.AuthenticationTokenLoader.instance()).reset_cache()
+    stack.callback(tokens.reset_cache)
+    # Not the usual temporary folder: on macOS its name is too long for a socket's.
+    parent = os.environ.get("RAY_TMPDIR", "/tmp")
+    os.makedirs(parent, exist_ok=True)
+    folder = os.environ["FEEDBENCH_EMBEDDED_RAY"] = tempfile.mkdtemp(prefix="fb", dir=parent)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), folder]
+    janitor = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True))
+    earlier = psutil.Process().children()
+
+    def name_rays_processes() -> None:
+        assert janitor.stdin
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child not in earlier and child.name() == "raylet":
+                    janitor.stdin.write(b"".join(b"%d\n" % process.pid for process in child.children()))
+
+    stack.callback(ray.shutdown)  # which returns while workers and agents are still leaving
+    stack.callback(name_rays_processes)
+    stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
+    # Even without a dashboard Ray starts its server, which asks the clouds' metadata addresses, and an autoscaler.
+    # Nobody reads what the log monitor forwards, and with the dashboard's libraries "missing" none is imported.
+    with (
+        mock.patch.multiple(node.Node, **dict.fromkeys(_NEEDLESS_SERVICES, mock.DEFAULT)),
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
+    ):
+        options["num_gpus"] = visible_gpus()  # Ray would count CUDA_VISIBLE_DEVICES=-1 as one
+        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, **options)
+    name_rays_processes()
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Within Ray's own folder, so that it goes with that even if the driver is killed."""
+    from ray._private import worker
+
+    parent = worker.global_worker.node.get_session_dir_path()
+    return tempfile.TemporaryDirectory(prefix="feedbench-", dir=parent, ignore_cleanup_errors=True)
+
+
+def for_ranks() -> dict[str, str]:
+    """The environment in which a rank's ray.init() joins this cluster, with this job's code and variables."""
+    import ray
+
+    context = ray.get_runtime_context()
+    inherited = {key: value for key, value in context.runtime_env.items() if key != _HOOK}  # a variable names it too
+    config = {_JOB_CONFIG: json.dumps({"runtime_env": inherited})} if inherited else {}
+    return {"RAY_ADDRESS": context.gcs_address} | config

@@ -1,0 +1,1 @@
+"""Settings, from flags, a job file or Python."""

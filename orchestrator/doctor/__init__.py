@@ -1,0 +1,1 @@
+"""`feedbench doctor`."""

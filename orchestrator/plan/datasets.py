@@ -1,0 +1,60 @@
+"""Which prepared data a job reads, or whether the built-in sample stands in for it."""
+
+from dataclasses import dataclass, field
+
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import Prepared, open_prepared
+from feedbench.actors.contracts.names import MODALITIES, Modality
+from feedbench.orchestrator.config.job import Job
+from feedbench.orchestrator.config.prepare_job import DEFAULT_INPUT, has_default_input
+from feedbench.orchestrator.config.settings import lasting
+
+
+@dataclass
+class Datasets:
+    folder: str
+    # None where the built-in sample is yet to be prepared.
+    chosen: dict[Modality, Prepared | None] = field(default_factory=dict)
+
+
+def folder_of(data_dir: str) -> str:
+    """Under `ray job submit`, data that came along in the job's copy is taken before data that lasts."""
+    folder = storage.absolute(data_dir)
+    return folder if storage.exists(folder) else lasting(data_dir)
+
+
+def find(job: Job) -> Datasets:
+    try:
+        folder = folder_of(job.data_dir)
+        present = {name: found for name in MODALITIES if (found := open_prepared(f"{folder}/{name}"))}
+    except UsageError:
+        raise
+    except Exception as error:  # each store's client has errors of its own
+        raise UsageError(f"cannot read --data-dir {job.data_dir}: {error}") from error
+    real = [name for name, data in present.items() if not data.manifest.built_in_sample]
+    may_use_sample = not (job.given("data_dir") or real or has_default_input())
+    fallback: list[Modality] = ["text", "images"] if job.all else ["text"]
+    datasets = Datasets(folder)
+    for name in job.dataset or real or list(present) or fallback:
+        data = datasets.chosen[name] = present.get(name)
+        if not data and not may_use_sample:
+            raise UsageError(_missing(job, folder, name, list(present)))
+        if data and data.manifest.built_in_sample and has_default_input() and not job.given("data_dir"):
+            raise UsageError(
+                f"{data.folder} holds only the built-in sample, and there is input in ./{DEFAULT_INPUT}. "
+                f"Run feedbench prepare --modality {name}, or give --data-dir {job.data_dir} to measure the sample."
+            )
+    return datasets
+
+
+def _missing(job: Job, folder: str, name: str, present: list[Modality]) -> str:
+    if storage.exists(f"{folder}/manifest.json"):
+        return f"{folder} is one data set. Give the folder above it as --data-dir."
+    there = f", only {', '.join(present)}" if present else ""
+    source = "" if has_default_input() else " --input PATH"
+    target = f" --output-dir {job.data_dir}" if job.given("data_dir") else ""
+    return (
+        f"{folder} has no prepared {name} data{there}. Run: feedbench prepare --modality {name}{source}{target}\n"
+        "If your loader brings its own data, say how many samples with --samples N."
+    )

@@ -1,0 +1,160 @@
+"""A job's cells: every combination of its axes that the data and the nodes allow."""
+
+import hashlib
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any
+
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.secrets import without_secrets
+from feedbench.actors.contracts.trial import Cell
+from feedbench.actors.loaders import BUILT_IN
+from feedbench.analysis.text import count
+from feedbench.orchestrator.cluster.capacity import Capacity
+from feedbench.orchestrator.config.job import Command, Job
+from feedbench.orchestrator.plan import options
+
+DEFAULT_WORKERS = 4
+
+
+class Grid:
+    def __init__(
+        self,
+        job: Job,
+        command: Command,
+        capacity: Capacity,
+        loaders: list[str],
+        data: dict[str, Prepared | None],
+        repeats: int,
+        note: Callable[[str], None],
+    ) -> None:
+        self._job, self._command, self._capacity = job, command, capacity
+        self._loaders, self._data, self._note = loaders, data, note
+        self.options: dict[str, dict[str, Any]] = {}  # by cell, with the secrets that the cells themselves hide
+        self.cells = list(self._cells(repeats))
+
+    def _shapes(self) -> Iterator[tuple[int, int]]:
+        """Ranks and workers."""
+        capacity, job = self._capacity, self._job
+        for ranks in job.ranks or [capacity.gpus or 1]:
+            if self._command == "audit":
+                for workers in job.num_workers or [DEFAULT_WORKERS]:
+                    capacity.check_audit(ranks, workers)
+                    yield ranks, workers
+                continue
+            here = ranks // capacity.nodes_for(ranks)
+            share = max(capacity.cpus // here, 1) if capacity.cpus else DEFAULT_WORKERS
+            default = [min(DEFAULT_WORKERS, share)]
+            if self._command == "tune":
+                default = [0, *(1 << power for power in range(min(share, 32).bit_length()))]
+            elif share < DEFAULT_WORKERS and not job.num_workers:
+                self._note(
+                    f"A node has {count(capacity.cpus, 'CPU')}, so each rank gets {count(share, 'worker')}, not 4."
+                )
+            for workers in job.num_workers or default:
+                capacity.check(ranks, workers)
+                if 0 < capacity.cpus < here * max(workers, 1):
+                    self._note(
+                        f"{count(here, 'rank')} with {count(workers, 'worker')} each share "
+                        f"{count(capacity.cpus, 'CPU')}, so a larger node would be faster."
+                    )
+                yield ranks, workers
+
+    def _cells(self, repeats: int) -> Iterator[Cell]:
+        job, shapes = self._job, list(self._shapes())
+        axes = options.axes_by_loader(job.options, self._loaders)
+        if self._command == "tune":
+            axes = {k: (BUILT_IN[k].search if k in BUILT_IN else {}) | given for k, given in axes.items()}
+        variants = {loader: options.combinations(loader, axes[loader]) for loader in self._loaders}
+        size = sum(map(len, variants.values())) * math.prod(map(len, (self._data, job.batch_size, shapes))) * repeats
+        if size > options.MAX_TRIALS:
+            raise UsageError(f"the grid has {size:,} trials, past the limit of {options.MAX_TRIALS:,}. Split the job.")
+        slugs = _slugs(self._loaders)
+        for (dataset, data), loader in product(self._data.items(), self._loaders):
+            if data and not self._can_read(loader, data):
+                continue
+            for batch_size, (ranks, workers), chosen in product(job.batch_size, shapes, variants[loader]):
+                if (
+                    self._command == "tune"
+                    and not workers
+                    and _idle_without_workers(loader, chosen, variants[loader][0])
+                ):
+                    continue
+                self._check_fit(loader, data, batch_size, ranks, workers)
+                shown = without_secrets(chosen)
+                swept = "".join(f"-{key}={shown[key]}" for key, values in axes[loader].items() if len(values) > 1)
+                if not re.fullmatch(r"[\w=.+-]{0,100}", swept, re.ASCII):
+                    swept = f"-options{variants[loader].index(chosen)}"
+                name = f"{slugs[loader]}-{dataset}-bs{batch_size}-w{workers}{swept}" + f"-ranks{ranks}" * (ranks > 1)
+                if name in self.options:  # such as 1 and "1"
+                    name = name.replace(swept, f"-options{variants[loader].index(chosen)}")
+                self.options[name] = chosen
+                shape = {"batch_size": batch_size, "num_workers": workers, "ranks": ranks}
+                yield Cell(name=name, loader=loader, dataset=dataset, options=shown, **shape)
+
+    def _can_read(self, loader: str, data: Prepared) -> bool:
+        """A loader that the user named must be able to. Others are left out, and a note says why."""
+        built_in = BUILT_IN.get(loader)
+        try:
+            if built_in and built_in.local_only and storage.is_remote(data.folder):
+                raise UsageError(
+                    f"the {loader} loader maps local files, and {data.folder} is remote. Copy it to a disk."
+                )
+            if built_in and (mark := built_in.misread_in(data.folder)):
+                raise UsageError(f"the library of {loader} misreads the {mark!r} in {data.folder}. Rename that folder.")
+            if built_in and not data.manifest.built_in_sample:  # the sample gains a format when that is needed
+                data.path(built_in.format)
+        except UsageError as error:
+            if self._job.loader:
+                raise
+            self._note(f"{loader} is left out: {error}")
+            return False
+        return True
+
+    def _check_fit(self, loader: str, data: Prepared | None, batch_size: int, ranks: int, workers: int) -> None:
+        if not data:
+            return
+        samples, shards = data.manifest.samples, len(data.manifest.shard_samples)
+        least = ranks * (batch_size if self._job.drop_last else 1)
+        if samples < least:
+            raise UsageError(
+                f"{data.folder} has {count(samples, 'sample')}, too few to give each of {count(ranks, 'rank')} a "
+                f"batch. Lower --ranks{' or --batch-size' * self._job.drop_last}, or prepare {least:,} or more."
+            )
+        readers = ranks * max(workers, 1)
+        if loader in BUILT_IN and BUILT_IN[loader].splits_by_shard and shards < readers:
+            self._note(
+                f"{data.manifest.modality} has {count(shards, 'shard')} for {readers} readers ({count(ranks, 'rank')} "
+                f"x {count(workers, 'worker')}). Loaders that split by shard then leave workers idle or read a shard "
+                f"several times. Prepare again with --shards {readers}, or a multiple of that."
+            )
+        if -(-samples // (ranks * batch_size)) < workers:
+            self._note(
+                f"{data.manifest.modality} has too few batches of {batch_size} to keep {readers} workers busy. "
+                f"That takes {readers * batch_size:,} samples."
+            )
+
+
+def _idle_without_workers(loader: str, chosen: dict[str, Any], first: dict[str, Any]) -> bool:
+    """Whether a setting differs from another only in what has no effect at 0 workers."""
+    return loader in BUILT_IN and any(chosen.get(k) != first.get(k) for k in ("prefetch_factor", "persistent_workers"))
+
+
+def _slugs(labels: list[str]) -> dict[str, str]:
+    """Each loader's part of a file name: `examples/mine.py:make` becomes `mine-make`."""
+    slugs = {
+        label: re.sub(r"[^\w-]+", "-", os.path.basename(label).replace(".py:", ":"), flags=re.ASCII).strip("-")[:60]
+        for label in labels
+    }
+    taken = [slug.lower() for slug in slugs.values()]
+    return {
+        label: f"{slug}-{hashlib.sha256(ascii(label).encode()).hexdigest()[:6]}"
+        if label not in BUILT_IN and (taken.count(slug.lower()) > 1 or slug in BUILT_IN or not slug)
+        else slug
+        for label, slug in slugs.items()
+    }

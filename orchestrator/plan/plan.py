@@ -1,0 +1,198 @@
+"""From a job to its trials. All that can be refused is refused here."""
+
+import hashlib
+import os
+import random
+from typing import Any
+
+from feedbench.actors import modalities
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.names import FORMATS, OUR_LOADER, Format
+from feedbench.actors.contracts.reference import Reference
+from feedbench.actors.contracts.secrets import without_secrets
+from feedbench.actors.contracts.trial import OWN_DATA, TINY_MODEL, Cell, Step, TrialSpec
+from feedbench.actors.loaders import BUILT_IN, DEFAULT_LOADERS
+from feedbench.orchestrator.cluster.capacity import Capacity
+from feedbench.orchestrator.config.job import Command, Job, label_of
+from feedbench.orchestrator.config.settings import suggest
+from feedbench.orchestrator.plan import datasets, references
+from feedbench.orchestrator.plan.grid import Grid
+
+
+class Plan:
+    """Where the built-in sample is yet to be prepared, the plan is made again once it is."""
+
+    def __init__(self, job: Job, command: Command, capacity: Capacity) -> None:
+        self.job, self.command, self.capacity = job, command, capacity
+        self.notes: list[str] = []
+        self.is_audit = command == "audit"
+        self.epochs = 2 if self.is_audit and not job.given("epochs") else job.epochs
+        self.repeats = 1 if self.is_audit and not job.given("repeats") else job.repeats
+        self.loaders = self._loaders()
+        self.transform = job.transform and references.resolve(job.transform, "--transform")
+        self.datasets = None if job.samples else datasets.find(job)
+        self.data: dict[str, Prepared | None] = dict.fromkeys([*(job.dataset or ())] or [OWN_DATA])
+        if self.datasets:
+            self.data = {name: data for name, data in self.datasets.chosen.items()}  # noqa: C416 - widens the key
+        self.step = self._step()
+        self._user_model = self._check_model()
+        grid = Grid(job, command, capacity, list(self.loaders), self.data, self.repeats, self.note)
+        self.cells, self._options = grid.cells, grid.options
+        if not self.cells:
+            raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+
+    def _loaders(self) -> dict[str, Reference]:
+        job = self.job
+        if job.samples and not job.loader:
+            raise UsageError("--samples is for a loader that brings its own data. Name it with --loader file.py:fn.")
+        every = [name for name in BUILT_IN if job.all or name != OUR_LOADER]
+        loaders = {}
+        for loader in job.loader or (every if job.all or self.command == "tune" else DEFAULT_LOADERS):
+            label = label_of(loader)
+            if label in loaders:
+                raise UsageError(f"two loaders are both called {label}. Give the functions different names.")
+            if label in BUILT_IN:
+                if job.samples:
+                    raise UsageError(
+                        f"--samples is for a loader that brings its own data, and {label} reads prepared data."
+                    )
+                loaders[label] = Reference(label=label, source=BUILT_IN[label].module, name="make")
+            elif ":" in label or label.endswith(".py"):
+                loaders[label] = references.resolve(loader, "--loader")
+            else:
+                raise UsageError(f"unknown loader {label!r}. {suggest(label, list(BUILT_IN))} Your own is file.py:fn.")
+        return loaders
+
+    def _step(self) -> Step:
+        job = self.job
+        if self.is_audit:
+            return Step(kind="none")
+        if OWN_DATA in self.data and job.step.has_model and not job.model:
+            if job.given("step"):
+                raise UsageError(
+                    f"--step {job.step} needs a model for your own batches. Give --model file.py:fn, "
+                    "or stand in for the GPU with --step sleep:MS."
+                )
+            self.note("With your own data and no --model there is no step, so this is the loader's ceiling.")
+            return Step(kind="none")
+        return job.step
+
+    def _check_model(self) -> Reference | None:
+        model = self.job.model
+        if not model:
+            return None
+        if model not in modalities.MODEL_IMPORTS:
+            if isinstance(model, str) and ":" not in model and not model.endswith(".py"):
+                raise UsageError(
+                    f"unknown model {model!r}. {suggest(model, list(modalities.MODEL_IMPORTS))} Your own is file.py:fn."
+                )
+            return references.resolve(model, "--model")
+        for name, full in modalities.FULL_MODELS.items():
+            if name in self.data and model not in (TINY_MODEL, full):
+                raise UsageError(f"the model {model} does not take {name} data. Use {full}, or leave --model out.")
+        return None
+
+    def model(self, dataset: str, on_gpu: bool) -> Reference | None:
+        if not self.step.has_model:
+            return None
+        full: dict[Any, str] = modalities.FULL_MODELS
+        name = self.job.model or (full[dataset] if on_gpu else TINY_MODEL)
+        return self._user_model or modalities.model_reference(name)
+
+    def formats(self) -> list[Format]:
+        """Those that the loaders read. A user's loader may ask for any."""
+        if any(loader not in BUILT_IN for loader in self.loaders):
+            return list(FORMATS)
+        return [name for name in FORMATS if name in {BUILT_IN[loader].format for loader in self.loaders}]
+
+    def needs_ray(self) -> bool:
+        return any(
+            BUILT_IN[k].needs_ray if k in BUILT_IN else references.imports_ray(v) for k, v in self.loaders.items()
+        )
+
+    def preload(self, on_gpu: bool) -> list[str]:
+        """What the fork servers import once, for all trials."""
+        modules = [BUILT_IN[loader].module for loader in self.loaders if loader in BUILT_IN]
+        for reference in self._users_code():
+            modules += references.libraries_of(reference)
+        if not self.is_audit:
+            modules += [module for name, module in modalities.MODULES.items() if name in self.data]
+            modules += ["pyarrow.parquet"] * (not self.job.samples)
+            for name, data in self.data.items():  # a store's client would start a thread, which a fork loses
+                if data and "text" in name and not self.transform and not storage.is_remote(data.folder):
+                    modules.append(f"{modalities.MODULES['text']}:load:{data.tokenizer_file}")
+        for model in filter(None, (self.model(dataset, on_gpu) for dataset in self.data)):
+            modules += ["feedbench.actors.modalities.models", *modalities.MODEL_IMPORTS.get(model.label, ())]
+        return modules + ["torch._dynamo"] * (self.step.kind == "train")  # which the optimiser imports
+
+    def _users_code(self) -> list[Reference]:
+        own = [reference for label, reference in self.loaders.items() if label not in BUILT_IN]
+        return [*own, *filter(None, (self.transform, self._user_model))]
+
+    def files_of_users(self) -> list[str]:
+        return [reference.source for reference in self._users_code() if os.path.isabs(reference.source)]
+
+    def spec(self, cell: Cell, repeat: int, on_gpu: bool) -> TrialSpec:
+        job, data, built_in = self.job, self.data[cell.dataset], BUILT_IN.get(cell.loader)
+        return TrialSpec(
+            cell=cell,
+            options=self._options[cell.name],
+            repeat=repeat,
+            nodes=1 if self.is_audit else self.capacity.nodes_for(cell.ranks),
+            loader=self.loaders[cell.loader],
+            data=data,
+            samples=data.manifest.samples if data else job.samples,
+            step=self.step,
+            model=self.model(cell.dataset, on_gpu),
+            needs_real_batch=bool(self.transform or self._user_model or not data),
+            transform=self.transform,
+            decode=not (self.is_audit and built_in),
+            epochs=self.epochs,
+            max_batches=job.max_batches,
+            shuffle=job.shuffle,
+            drop_last=job.drop_last,
+            seed=job.seed,
+            id_key="id" if built_in else job.id_key,
+            seq_len=job.seq_len,
+            cache=None if self.is_audit else job.cache,
+            count_downloads=bool(data and data.folder.startswith("s3://") and built_in and built_in.uses_botocore),
+            profile=job.profile and not repeat and not self.is_audit,
+            check_resume=job.check_resume and not repeat,
+            diagnose=job.diagnose and not repeat and not self.is_audit,
+            stall_timeout=job.stall_timeout,
+            use_gpu=on_gpu,
+            folder=os.getcwd(),
+            python_path=references.python_path(),
+        )
+
+    def order(self) -> list[tuple[Cell, int]]:
+        """Each repeat is a round of all cells in shuffled order, so that drift falls on all alike."""
+        rng = random.Random(self.job.seed)
+        rounds = [
+            rng.sample(self.cells, len(self.cells)) if not self.is_audit else self.cells for _ in range(self.repeats)
+        ]
+        return [(cell, repeat) for repeat, cells in enumerate(rounds) for cell in cells]
+
+    def settings(self) -> dict[str, Any]:
+        """The job with its defaults settled, as a job file would hold it."""
+        job = self.job.model_dump(exclude={"all", "smoke_test", "resume", "dry_run"}, exclude_none=True)
+        job |= {"loader": list(dict.fromkeys(cell.loader for cell in self.cells)), "step": str(self.step)}
+        job |= {"epochs": self.epochs, "repeats": self.repeats, "ranks": sorted({cell.ranks for cell in self.cells})}
+        if len(workers := {cell.num_workers for cell in self.cells}) == 1:
+            job["num_workers"] = list(workers)
+        if self.datasets:
+            job |= {"dataset": list(self.data), "data_dir": self.datasets.folder}
+        return without_secrets(job)
+
+    def digest(self) -> str:
+        """Of what the job's trials do, beyond its settings: the cells, the user's code and the data."""
+        data = [prepared.manifest.fingerprint for prepared in self.data.values() if prepared]
+        return hashlib.sha256(
+            repr((self.cells, list(map(references.digest, self._users_code())), data)).encode()
+        ).hexdigest()

@@ -1,0 +1,60 @@
+"""`--resume`: which run it finishes, and the command that does it."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.record import RunRecord, load_run
+from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.metrics.versions import versions
+from feedbench.analysis.text import listed
+from feedbench.orchestrator.config.settings import in_job_copy
+from feedbench.orchestrator.plan.plan import Plan
+from feedbench.orchestrator.sweep import run_folder
+
+# What --resume lets change: none of it bears on a trial's numbers.
+_INCIDENTAL = {"output_dir", "data_dir", "pushgateway", "stall_timeout", "node_timeout", "nodes", "strict"}
+
+
+def resume_command(words: Sequence[str]) -> str:
+    """The user's own command, which unlike the saved job has its secrets within reach."""
+    program, script = ["feedbench"], sys.argv[0]
+    if script.endswith(".py") and sys.argv[1:] == list(words[1:]):  # such as jobs/benchmark.py, which names no command
+        program, words = ["python", script], words[1:]
+    elif script.endswith("__main__.py"):
+        program = ["python", "-m", "feedbench"]
+    submit = ["ray", "job", "submit", "--working-dir", ".", "--"] if in_job_copy() else []
+    return redact(shlex.join([*submit, *program, *(word for word in words if word != "--resume"), "--resume"]))
+
+
+def run_to_resume(plan: Plan, output_dir: str) -> RunRecord:
+    runs = [run for run in map(load_run, run_folder.runs_in(output_dir)) if run.command == plan.command]
+    if not runs or plan.command == "tune":
+        raise UsageError(f"--resume: {output_dir} holds no {'run or audit' if runs else plan.command} to resume.")
+    settings = plan.settings()
+
+    def changes(run: RunRecord) -> list[str]:
+        keys = sorted((settings.keys() | run.job.keys()) - _INCIDENTAL)
+        changed = [
+            f"{key} was {run.job.get(key)} and is {settings.get(key)}"
+            for key in keys
+            if run.job.get(key) != settings.get(key)
+        ]
+        upgraded = [
+            f"{name} was {run.versions.get(name)} and is {now}"
+            for name, now in versions().items()
+            if run.versions.get(name) != now and name != "system"
+        ]
+        return (
+            changed
+            or upgraded
+            or ["the data, your code or the node's size has changed"] * (run.job_digest != plan.digest())
+        )
+
+    if found := next((run for run in reversed(runs) if not changes(run)), None):
+        return found
+    raise UsageError(
+        f"--resume: the job has changed since the run {runs[-1].name}: {listed(changes(runs[-1]), 3)}. "
+        "Give the same job, or leave --resume out to start a new run."
+    )

@@ -1,0 +1,263 @@
+"""`run`, `audit` and `tune`: plan, keep the record, run the trials, and give back the results."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from feedbench.actors import modalities
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.record import DatasetInfo, Hardware, RunRecord, TrialRecord, load_trial, save_trial
+from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.contracts.trial import Cell, TrialSpec, trial_name
+from feedbench.actors.metrics.versions import versions
+from feedbench.analysis.results import Results
+from feedbench.analysis.stats.trials import TrialSummary, summarise
+from feedbench.analysis.stats.unfinished import CommonCause
+from feedbench.analysis.text import count, listed
+from feedbench.orchestrator.cluster import capacity, connection
+from feedbench.orchestrator.config.job import Command, Job
+from feedbench.orchestrator.config.prepare_job import PrepareJob
+from feedbench.orchestrator.config.settings import lasting
+from feedbench.orchestrator.console import note, say
+from feedbench.orchestrator.plan.plan import Plan
+from feedbench.orchestrator.prepare.driver import prepare
+from feedbench.orchestrator.sweep import run_folder
+from feedbench.orchestrator.sweep.data_guard import DataGuard
+from feedbench.orchestrator.sweep.local_ranks import local_ranks
+from feedbench.orchestrator.sweep.resuming import run_to_resume
+from feedbench.orchestrator.sweep.search import tuning_schedule
+from feedbench.orchestrator.sweep.stopping import Interrupted, sigterm_as_ctrl_c
+
+_REJOIN_SECONDS = 60  # for a lost node's successor, where no autoscaler will start one
+
+
+@contextmanager
+def planned(job: Job, command: Command) -> Iterator[Plan]:
+    """A cluster must be joined to see what it has. An embedded Ray is not started for that."""
+    with ExitStack() as stack:
+        if command == "audit" or connection.is_embedded():
+            yield Plan(job, command, capacity.this_machine())
+        else:
+            Plan(job.model_copy(update={"ranks": [1], "num_workers": [0]}), command, capacity.this_machine())
+            stack.enter_context(connection.connect())
+            yield Plan(job, command, capacity.of_cluster(job.nodes, job.gpus_per_node))
+
+
+def execute(job: Job, command: Command) -> Results:
+    with ExitStack() as stack:
+        return execute_within(stack, job, command, "call it again with resume=True")
+
+
+def execute_within(stack: ExitStack, job: Job, command: Command, resume_command: str) -> Results:
+    """The report is written, and the cluster let go, as the stack closes.
+
+    So the caller can show the results first: `ray job stop` leaves three seconds for all of it.
+    """
+    run = None
+    try:
+        stack.enter_context(sigterm_as_ctrl_c())
+        plan = stack.enter_context(planned(job, command))
+        output_dir = lasting(job.output_dir)
+        earlier = run_to_resume(plan, output_dir) if job.resume else None
+        run_folder.check_writable(output_dir)
+        if _lacks_sample(plan) or (command == "audit" and plan.needs_ray()):
+            stack.enter_context(connection.connect())
+            plan = _with_sample(plan)
+        run = Run(plan, output_dir, earlier, DataGuard(plan, stack), resume_command)
+        if run.left():
+            run.audit() if plan.is_audit else run.measure(stack)
+        run.rule_out_the_data()
+    except KeyboardInterrupt:
+        raise Interrupted(run.finish(stack) if run and run.record else None) from None
+    return run.finish(stack)
+
+
+def _lacks_sample(plan: Plan) -> list[str]:
+    def lacks(data: Any) -> bool:
+        return not data or (data.manifest.built_in_sample and not set(plan.formats()) <= set(data.manifest.formats))
+
+    return [name for name, data in plan.data.items() if plan.datasets and lacks(data)]
+
+
+def _with_sample(plan: Plan) -> Plan:
+    for name in _lacks_sample(plan):
+        assert plan.datasets
+        settings = {"modality": name, "formats": plan.formats(), "output_dir": plan.datasets.folder}
+        made = data.manifest.settings if (data := plan.data[name]) else {}
+        prepare(PrepareJob.build(made | settings), use_sample=True)
+    return Plan(plan.job, plan.command, plan.capacity)
+
+
+class Run:
+    def __init__(
+        self, plan: Plan, output_dir: str, earlier: RunRecord | None, guard: DataGuard, resume_command: str
+    ) -> None:
+        self.plan, self._output_dir, self.record = plan, output_dir, earlier
+        self._name = earlier.name if earlier else run_folder.new_name()
+        self.folder = f"{output_dir}/runs/{self._name}"
+        self.trials = (
+            [trial for trial in run_folder.load_trials(self.folder) if not trial.unfinished] if earlier else []
+        )
+        self.on_gpu = False
+        self.stopped = False  # for a cause that further trials would meet too
+        self._guard, self._resume_command = guard, resume_command
+        self._common_cause = CommonCause(plan.cells)
+        self._earlier_trials = len(self.trials)
+        self._live: Any = None
+        self._total: int | None = len(plan.order()) if plan.command != "tune" else None
+        if earlier:
+            say(f"Resuming {self.folder}: {len(self.trials)} of {count(len(plan.order()), 'trial')} are done.")
+
+    def left(self) -> list[tuple[Cell, int]]:
+        done = {(trial.cell.name, trial.repeat) for trial in self.trials}
+        return [(cell, repeat) for cell, repeat in self.plan.order() if (cell.name, repeat) not in done]
+
+    def _specs(self) -> list[TrialSpec]:
+        return [self.plan.spec(cell, repeat, self.on_gpu) for cell, repeat in self.left()]
+
+    def _open(self, hardware: list[Hardware]) -> None:
+        plan = self.plan
+        prepared = {name: data for name, data in plan.data.items() if data}
+        if any(data.manifest.built_in_sample for data in prepared.values()):
+            plan.note("The data is the built-in generated sample, not yours. See feedbench prepare --input.")
+        if plan.step.has_model and not self.on_gpu and not plan.job.model:
+            full = listed(dict.fromkeys(model for name, model in modalities.FULL_MODELS.items() if name in plan.data))
+            plan.note(
+                f"There is no GPU, so a tiny model stands in for {full}. Use --step sleep:MS to imitate your GPU."
+            )
+        if plan.job.profile and not plan.is_audit:
+            plan.note("The profiler ran in each cell's first repeat, and slowed it.")
+        for message in plan.notes:
+            note(message)
+        if not self.record:
+            self.record = RunRecord(
+                name=self._name,
+                command=plan.command,
+                timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
+                job=plan.settings(),
+                job_digest=plan.digest(),
+                versions=versions(),
+                hardware=hardware,
+                datasets={name: DatasetInfo.of(data) for name, data in prepared.items()},
+                cells=plan.cells,
+                repeats=plan.repeats,
+                notes=list(map(redact, plan.notes)),
+                resume_command=None if plan.command == "tune" else self._resume_command,
+            )
+            run_folder.save_run(self.folder, self.record)
+
+    def audit(self) -> None:
+        environment = dict(connection.STAY_ON_THIS_MACHINE) if connection.is_embedded() else {}
+        if self.plan.needs_ray():
+            environment |= connection.for_ranks()
+        with local_ranks(self.plan.preload(on_gpu=False), environment) as transport:
+            self._open([])
+            for spec in self._specs():
+                save_trial(self.folder, record := transport.run(spec))
+                self._add(summarise(record))
+                if self.stopped:
+                    break
+
+    def measure(self, stack: ExitStack) -> None:
+        stack.enter_context(connection.connect())
+        from feedbench.actors.runtime.trial_task import SweepContext
+        from feedbench.orchestrator.cluster.node_pool import NodePool
+        from feedbench.orchestrator.sweep.live import Live
+
+        plan, job = self.plan, self.plan.job
+        shapes = [(cell.ranks, plan.capacity.nodes_for(cell.ranks)) for cell, _ in self.left()]
+        nodes = [needed for _, needed in shapes]
+        paths = [f"{self._output_dir}/runs", *(f"{data.folder}/manifest.json" for data in plan.data.values() if data)]
+        if storage.is_remote(self._output_dir):  # an object store has no empty folders
+            del paths[0]
+        scratch = stack.enter_context(connection.scratch_folder())
+        pool = NodePool(plan.capacity, sum(nodes), paths + plan.files_of_users(), scratch)
+        stack.callback(pool.close)
+        pool.gather(max(nodes), job.node_timeout)
+        hardware = list(pool.hardware.values())
+        for message in pool.notes:
+            plan.note(message)
+        self.on_gpu = bool(plan.capacity.gpus and hardware[0].has_cuda)
+        if plan.capacity.gpus and not self.on_gpu:
+            plan.note("Ray lists GPUs on the nodes, but they have no NVIDIA driver, so the ranks ran on their CPUs.")
+        pool.start(max(ranks // needed for ranks, needed in shapes), plan.preload(self.on_gpu))
+        from feedbench.orchestrator.sweep.tune import sweep
+
+        self._open(hardware)
+        at_once = max(min(plan.capacity.most_nodes // min(nodes), len(nodes)), 1)
+        patience = job.node_timeout if plan.capacity.autoscales or job.given("node_timeout") else _REJOIN_SECONDS
+        self._live = Live(pool, job, self._name, len(nodes) if self._total else None)
+        with self._live:
+            tunes = plan.command == "tune"
+            schedule = tuning_schedule(plan, self.on_gpu, at_once) if tunes else _all_at_once(self._specs())
+            sweep(schedule, SweepContext(pool.broker, pool.reserver, patience), self.folder, plan.data, at_once, self)
+
+    def started(self, spec: TrialSpec) -> None:
+        self._live.specs[spec.name] = spec
+
+    def ended(self, spec: TrialSpec, unrecorded: str | None) -> TrialSummary:
+        self._live.end(spec.name)
+        trial = self._add(self._collect(spec, unrecorded))
+        cause = self._common_cause.add(trial)
+        if cause and not self.stopped and len(self.trials) != self._total:
+            self.stopped = True
+            say(f"Stopping: {len(self._common_cause.failures)} trials in a row failed alike, on every setting.", "red")
+            for failed in self._common_cause.failures:
+                self._excuse(failed, failed.error or cause)
+        return trial
+
+    def _collect(self, spec: TrialSpec, unrecorded: str | None) -> TrialSummary:
+        try:
+            if not unrecorded:
+                return summarise(load_trial(self.folder, spec.name))
+        except UsageError as error:
+            unrecorded = f"its record could not be read: {error}"
+        record = TrialRecord.of(spec, 0, error=spec.redact(unrecorded), unfinished=True)
+        with suppress(Exception):  # the same cause, most likely
+            save_trial(self.folder, record)
+        return summarise(record)
+
+    def _add(self, trial: TrialSummary) -> TrialSummary:
+        self.trials.append(trial)
+        if cause := self._guard.replaced(trial.cell.dataset):
+            self.stopped, trial = True, self._excuse(trial, cause)
+        speed = trial.figures.get("samples_per_sec")
+        outcome = f"failed: {trial.error}" if trial.error else f"{speed:,.0f} samples/s, " if speed else ""
+        outcome += "" if trial.error else f"audit {trial.audit.verdict}"
+        progress = f"{len(self.trials)}/{self._total}" if self._total else len(self.trials)
+        say(f"[{progress}] {trial.cell.name}: {outcome} ({trial.seconds:.1f} s)", "red" if trial.error else None)
+        return trial
+
+    def rule_out_the_data(self) -> None:
+        if not any(self._guard.replaced(name) for name in self.plan.data):
+            for trial, cause in self._guard.excuses(self.trials[self._earlier_trials :]):
+                self._excuse(trial, cause)
+
+    def _excuse(self, trial: TrialSummary, cause: str) -> TrialSummary:
+        """What went wrong was not the cell's doing: the trial counts for nothing, and --resume runs it again."""
+        verdict = {"error": redact(cause), "unfinished": True}
+        with suppress(Exception):  # where the records are what is out of reach, the table still says it
+            record = load_trial(self.folder, trial_name(trial.cell, trial.repeat, trial.screening))
+            save_trial(self.folder, record.model_copy(update=verdict))
+        place = next(place for place, other in enumerate(self.trials) if other is trial)
+        self.trials[place] = replace(trial, error=redact(cause), unfinished=True)
+        return self.trials[place]
+
+    def finish(self, stack: ExitStack) -> Results:
+        assert self.record
+        results = Results(self.folder, self.record, self.trials)
+        stack.callback(self._write_derived, results)
+        return results
+
+    def _write_derived(self, results: Results) -> None:
+        try:
+            run_folder.write_derived(self._output_dir, results)
+        except Exception as error:  # a full disk or a store that has gone must not cost the user the results too
+            note(f"The report and the per-epoch files could not be written to {self._output_dir}: {error}")
+
+
+def _all_at_once(specs: list[TrialSpec]) -> Any:
+    yield specs
