@@ -20,7 +20,8 @@ import pyarrow.parquet as pq
 
 import feedbench
 from benchmarks.common import jsonl, main, pictures, row, timed, tokenizer
-from feedbench.actors.contracts.names import FORMATS, TAR_MEMBERS
+from feedbench.actors.contracts.modality import TAR_MEMBERS
+from feedbench.actors.contracts.names import FORMATS
 from feedbench.orchestrator.cluster import connection
 
 THREE = ["parquet", "webdataset", "mds"]

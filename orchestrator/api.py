@@ -5,14 +5,17 @@ from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.settings import DEFAULT_OUTPUT_DIR
 from feedbench.analysis.report import export, page
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats import compare as comparing
 from feedbench.analysis.stats.compare import Comparison
-from feedbench.orchestrator.config.job import DEFAULT_OUTPUT_DIR, Command, Job
+from feedbench.orchestrator.config.job_file import load_job
+from feedbench.orchestrator.config.paths import lasting
 from feedbench.orchestrator.config.prepare_job import PrepareJob
-from feedbench.orchestrator.config.settings import lasting
+from feedbench.orchestrator.config.signatures import takes
 from feedbench.orchestrator.console import say
 from feedbench.orchestrator.named_files import write_named
 from feedbench.orchestrator.prepare import driver as preparing
@@ -22,13 +25,14 @@ from feedbench.orchestrator.sweep.run import execute
 PathLike = str | os.PathLike[str]
 
 
+@takes(PrepareJob, "prepare")
 def prepare(**settings: Any) -> Prepared:
     """Write data as shards in each format. Returns the data set: see its `folder`, `manifest` and `path(format)`."""
     return preparing.prepare(PrepareJob.build(settings))
 
 
 def _job(file: PathLike | None, settings: dict[str, Any]) -> Job:
-    job = Job.load(os.fspath(file) if file else None, settings)
+    job = load_job(file, settings)
     if job.dry_run:
         raise UsageError("dry_run only prints, so it is for the command line: feedbench run --dry-run.")
     return job
@@ -38,16 +42,19 @@ def _grid(command: Command, file: PathLike | None, settings: dict[str, Any]) -> 
     return execute(_job(file, settings), command)
 
 
+@takes(Job, "run")
 def run(job: PathLike | None = None, /, **settings: Any) -> Results:
     """Time and audit a grid. A cell that fails is in the results with its error; only bad input raises."""
     return _grid("run", job, settings)
 
 
+@takes(Job, "audit")
 def audit(job: PathLike | None = None, /, **settings: Any) -> Results:
     """Check delivery alone, on this machine."""
     return _grid("audit", job, settings)
 
 
+@takes(Job, "tune")
 def tune(job: PathLike | None = None, /, **settings: Any) -> Results:
     """Search the grid instead of running all of it. Each of the results' `advice` has a `script`."""
     return _grid("tune", job, settings)

@@ -5,12 +5,12 @@ from typing import Any
 
 from feedbench.actors.contracts.context import declaration_of
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.record import RankRecord
 from feedbench.analysis.audit.audit import audit
 from feedbench.analysis.audit.findings import Finding
 from feedbench.analysis.text import count
 from feedbench.orchestrator import api
-from feedbench.orchestrator.config.job import Job
 
 
 class DeliveryError(AssertionError):

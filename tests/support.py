@@ -19,6 +19,7 @@ from PIL import Image
 
 from benchmarks.local_cluster import kill_tree
 from feedbench.actors.contracts.context import Declaration
+from feedbench.actors.contracts.job import Job, Step
 from feedbench.actors.contracts.record import (
     Hardware,
     NodeRecord,
@@ -28,8 +29,7 @@ from feedbench.actors.contracts.record import (
     TrialRecord,
     save_trial,
 )
-from feedbench.actors.contracts.trial import Cell, Step
-from feedbench.orchestrator.config.job import Job
+from feedbench.actors.contracts.trial import Cell
 from feedbench.orchestrator.sweep import run_folder
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,8 @@ from pydantic import Field, ValidationError
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.contracts.names import FORMATS, Format, Modality
+from feedbench.actors.contracts.modality import MODALITIES, Modality, ModalityName
+from feedbench.actors.contracts.names import FORMATS, Format
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = 1
@@ -34,7 +35,7 @@ class Manifest(Frozen):
     """Samples have the ids 0 to samples - 1, in stored order, and every format splits them into the same shards."""
 
     version: int = MANIFEST_VERSION
-    modality: Modality
+    modality: ModalityName
     fingerprint: str  # of the input files and of every setting that changes the samples or the shards
     inputs: list[str]
     settings: dict[str, Any]  # those of prepare that shape the samples and shards
@@ -47,6 +48,10 @@ class Manifest(Frozen):
     num_classes: int | None = None
     seq_len: int | None = None
     tokenizer: TokenizerInfo | None = None
+
+    @property
+    def kind(self) -> Modality:
+        return MODALITIES[self.modality]
 
     @property
     def samples(self) -> int:

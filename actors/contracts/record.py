@@ -12,8 +12,10 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.context import Declaration
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Step
 from feedbench.actors.contracts.manifest import Prepared
-from feedbench.actors.contracts.trial import TINY_MODEL, Cell, Step, TrialSpec, trial_name
+from feedbench.actors.contracts.names import TINY_MODEL
+from feedbench.actors.contracts.trial import Cell, TrialSpec, trial_name
 
 RECORD_VERSION = 1
 RUN_FILE = "run.json"

@@ -3,12 +3,12 @@
 from typing import Any, Literal
 
 from feedbench.actors.contracts.base import Frozen
+from feedbench.actors.contracts.job import TrialSettings
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.secrets import redact, secrets_in
 
 OWN_DATA = "own"
-TINY_MODEL = "tiny"
 
 
 class Cell(Frozen):
@@ -27,24 +27,7 @@ def trial_name(cell: Cell, repeat: int, screening: bool) -> str:
     return f"{cell.name}-{'screen' if screening else f'r{repeat}'}"
 
 
-class Step(Frozen):
-    kind: Literal["train", "forward", "none", "sleep"]
-    sleep_ms: float = 0
-
-    @property
-    def has_model(self) -> bool:
-        return self.kind in ("train", "forward")
-
-    @property
-    def in_lockstep(self) -> bool:
-        """Whether each rank's step waits for the other ranks."""
-        return self.kind in ("train", "sleep")
-
-    def __str__(self) -> str:
-        return f"sleep:{self.sleep_ms:g}" if self.kind == "sleep" else self.kind
-
-
-class TrialSpec(Frozen):
+class TrialSpec(TrialSettings):
     """One repeat of one cell: all that a rank needs to know."""
 
     cell: Cell
@@ -55,25 +38,13 @@ class TrialSpec(Frozen):
     loader: Reference
     data: Prepared | None
     samples: int
-    step: Step
     model: Reference | None = None
     needs_real_batch: bool = False  # to warm the model, where we cannot make up a batch of the right shape
     transform: Reference | None = None
     decode: bool = True
-    epochs: int
-    max_batches: int | None = None
     max_seconds: float | None = None  # of an epoch
-    shuffle: bool = True
-    drop_last: bool = False
-    seed: int = 0
-    id_key: str = "id"
-    seq_len: int = 128
-    cache: Literal["warm", "cold"] | None = None
+    cache: Literal["warm", "cold"] | None = None  # type: ignore[assignment]  # an audit leaves it alone
     count_downloads: bool = False
-    profile: bool = False
-    check_resume: bool = False
-    diagnose: bool = False
-    stall_timeout: float
     set_up_timeout: float = 900  # --stall-timeout is for the loader: our own work before it gets at least this long
     use_gpu: bool = False
     folder: str  # the driver's working folder

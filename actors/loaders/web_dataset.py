@@ -13,13 +13,15 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 from feedbench.actors.contracts import s3, storage
 from feedbench.actors.contracts.context import LoaderContext, declare
 from feedbench.actors.contracts.manifest import Manifest
-from feedbench.actors.contracts.names import TAR_MEMBERS
+from feedbench.actors.contracts.modality import FIELDS
 from feedbench.actors.loaders.common import ByShard, worker_settings
 from feedbench.actors.loaders.partition import ShardRange
 
 
 def _fields(members: dict[str, Any], decoders: dict[str, Any]) -> dict[str, Any]:
-    fields = {name: decoders[kind](members[kind]) for name, kind in TAR_MEMBERS.items() if kind in members}
+    fields = {
+        name: decoders[kind](members[kind]) for name, field in FIELDS.items() if (kind := field.tar_member) in members
+    }
     return {"id": int(members["__key__"]), **fields}
 
 

@@ -19,7 +19,6 @@ import cloudpickle
 import numpy as np
 import torch
 
-from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext, declaration_of
 from feedbench.actors.contracts.manifest import Prepared
@@ -63,7 +62,7 @@ def pipeline_for(spec: TrialSpec) -> Pipeline:
         return Pipeline()
     if not spec.decode:
         return IdsOnly()
-    return importlib.import_module(modalities.MODULES[spec.data.manifest.modality]).pipeline(spec.data, spec.seq_len)
+    return importlib.import_module(spec.data.manifest.kind.import_name).pipeline(spec.data, spec.seq_len)
 
 
 class Rank:
@@ -241,7 +240,7 @@ def _deadline(seconds: float) -> Callable[[], bool]:
 
 def _time_transform(data: Prepared | None, pipeline: Pipeline) -> float | None:
     """Seconds for one sample, from some that lie in memory. Timing it within the loop would slow the loop."""
-    if data and data.manifest.modality == "tokens" and not isinstance(pipeline, UserPipeline):
+    if data and data.manifest.kind.is_packed and not isinstance(pipeline, UserPipeline):
         return 0  # they are stored as the model takes them
     if not data or "parquet" not in data.manifest.formats:
         return None

@@ -1,16 +1,7 @@
 """One module for each kind of data. Each has `pipeline(data, seq_len)` and the models that it can feed."""
 
-from feedbench.actors.contracts.names import Modality
+from feedbench.actors.contracts.names import TINY_MODEL
 from feedbench.actors.contracts.reference import Reference
-from feedbench.actors.contracts.trial import TINY_MODEL
-
-MODULES: dict[Modality, str] = {
-    "text": "feedbench.actors.modalities.text",
-    "tokens": "feedbench.actors.modalities.tokens",
-    "images": "feedbench.actors.modalities.images",
-    "image+text": "feedbench.actors.modalities.image_text",
-}
-FULL_MODELS: dict[Modality, str] = {"text": "gpt2", "tokens": "gpt2", "images": "resnet18", "image+text": "clip"}
 
 # What the built-in models import, so that it can be imported once for all trials.
 MODEL_IMPORTS = {

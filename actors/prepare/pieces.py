@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-from feedbench.actors.contracts.names import Modality
+from feedbench.actors.contracts.modality import FIELDS, MODALITIES, Modality, ModalityName
 
 MAX_SAMPLE_BYTES = 128 << 20
 TOO_LARGE = f"larger than the limit of {MAX_SAMPLE_BYTES >> 20} MiB for one sample"
-_PATH_NAMES = ("file_name", "filepath", "filename", "file_path", "image_path")
 
 
 class BadSample(Exception):
@@ -32,28 +31,23 @@ class File(NamedTuple):
 class FieldSpec:
     """What a reader needs to know to skip fields that no sample will use."""
 
-    modality: Modality
+    modality: ModalityName
     text_field: str = "text"
+
+    @property
+    def kind(self) -> Modality:
+        return MODALITIES[self.modality]
 
     @property
     def names(self) -> dict[str, tuple[str, ...]]:
         """For each field of a sample, the names that sources give it, best first."""
-        text = ("text", "txt", "caption") if self.text_field == "text" else (self.text_field,)
-        image = ("image", "jpg", "jpeg", "png", "webp", "img", "gif", "bmp", "tif", "tiff", *_PATH_NAMES)
-        match self.modality:
-            case "text":
-                return {"text": text}
-            case "tokens":
-                return {"text": text, "tokens": ("tokens", "input_ids", "npy")}
-            case "images":
-                return {"image": image, "label": ("label", "cls", "class", "labels")}
-            case "image+text":
-                return {"image": image, "text": text}
+        names = {field: FIELDS[field].aliases for field in self.kind.source_fields}
+        return names | {"text": (self.text_field,)} if "text" in names and self.text_field != "text" else names
 
     def columns(self, present: list[str]) -> list[str]:
         """The columns worth reading. Where none fits, all of them, so that the error can name them."""
         known = {plain(name) for names in self.names.values() for name in names}
-        required = self.names["text"] if self.modality == "image+text" else known
+        required = self.names["text"] if "text" in self.kind.fields else known
         if not any(plain(name) in map(plain, required) for name in present):
             return present
         return [name for name in present if plain(name) in known]

@@ -60,7 +60,7 @@ def beside(source: str, name: str) -> str:
 
 
 class Fields:
-    """Each method returns one field of a row, or raises BadSample with the cause."""
+    """Each method is named for the field of a row that it returns, or raises BadSample with the cause."""
 
     def __init__(self, wanted: FieldSpec) -> None:
         self._names = wanted.names
@@ -77,7 +77,7 @@ class Fields:
                 return name, value
         return names[0], _ABSENT
 
-    def text(self, row: Mapping[str, Any]) -> bytes:
+    def text(self, row: Mapping[str, Any], source: str = "") -> bytes:
         name, value = self._find(row, "text")
         try:
             if isinstance(value, str):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from feedbench.actors.contracts.names import Modality
+from feedbench.actors.contracts.modality import MODALITIES, ModalityName
 
 SAMPLE_VERSION = "1"
 _DOCUMENTS, _PICTURES, _CLASSES = 8192, 2048, 8
@@ -37,16 +37,17 @@ def picture(seed: int, height: int = 192, width: int = 256) -> bytes:
     return simplejpeg.encode_jpeg(np.asarray(shapes) + grain, quality=85, colorsubsampling="420")
 
 
-def write_sample(modality: Modality, folder: Path) -> None:
+def write_sample(modality: ModalityName, folder: Path) -> None:
     """Write the sample as a user's files would lie, so that it takes the same way through prepare."""
-    if modality in ("text", "tokens"):
+    fields = MODALITIES[modality].fields
+    if "image" not in fields:
         (folder / "sample.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in documents(_DOCUMENTS)))
         return
     for index, caption in enumerate(documents(_PICTURES, mean_words=12)):
         path = folder / f"class-{index % _CLASSES}" / f"{index:05d}.jpg"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(picture(index))
-        if modality == "image+text":
+        if "text" in fields:
             path.with_suffix(".txt").write_text(caption)
 
 

@@ -97,18 +97,17 @@ class _Samples:
         self._rows: list[Any] = []
         self.held_bytes = 0
         self.units = 0
-        self.schema = pa.schema({name: pa.binary() if name == "image" else pa.string() for name in self._names})
+        self.schema = pa.schema(
+            {name: pa.string() if name in ("text", "label") else pa.binary() for name in self._names}
+        )
+        self._readers = [self._label if name == "label" else getattr(self._fields, name) for name in self._names]
+
+    def _label(self, row: Mapping[str, Any], source: str) -> bytes:
+        self._spooled.note_label(label := self._fields.label(row), self.units)
+        return str(label).encode()
 
     def add(self, row: Mapping[str, Any], source: str) -> None:
-        sample: tuple[bytes, ...]
-        if self._names == ["text"]:
-            sample = (self._fields.text(row),)
-        elif "text" in self._names:
-            sample = (self._fields.image(row, source), self._fields.text(row))
-        else:
-            image, label = self._fields.image(row, source), self._fields.label(row)
-            self._spooled.note_label(label, self.units)
-            sample = (image, str(label).encode())
+        sample = [read(row, source) for read in self._readers]
         self._rows.append(sample)
         self.held_bytes += sum(map(len, sample)) + 64
         self.units += 1
@@ -203,7 +202,7 @@ def checked_batches(
     piece: ReadTask, reading: ReadConfig, spooled: SpoolStats, most_units: int | None = None
 ) -> Iterator[pa.RecordBatch]:
     """A piece's samples, until a bad one stops it or there are enough. All else that is found goes into `spooled`."""
-    collector = _Tokens(reading) if reading.wanted.modality == "tokens" else _Samples(reading, spooled)
+    collector = _Tokens(reading) if reading.wanted.kind.is_packed else _Samples(reading, spooled)
 
     def flush() -> Iterator[pa.RecordBatch]:
         if batch := collector.take():

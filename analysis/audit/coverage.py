@@ -15,6 +15,16 @@ _EXAMPLES = 6  # one more than are shown, so that the list ends in dots when the
 
 
 @dataclass(frozen=True)
+class EpochCounts:
+    delivered: int
+    unique: int | None
+    duplicates: int | None
+    missing: int | None
+    batches: list[int]
+    declared_batches: list[int | None] | None
+
+
+@dataclass(frozen=True)
 class Coverage:
     """One epoch of all ranks. Without ids there is no tally, and only the total can be checked."""
 
@@ -46,12 +56,20 @@ class Coverage:
     def missing(self) -> int | None:
         return self.samples - self.unique if self.unique is not None and self.whole else None
 
-    def findings(self) -> Iterator[Finding]:
-        surplus = self.delivered - self.samples
-        if duplicates := self.tally.duplicates if self.tally else max(surplus, 0):
-            yield self._duplicates(duplicates)
-        if missing := self.missing if self.tally else max(-surplus, 0) * self.whole:
-            yield self._missing(missing)
+    def counts(self) -> EpochCounts:
+        batches, lengths = [len(rank.sizes) for rank in self.ranks], [rank.declared_batches for rank in self.ranks]
+        declared = lengths if lengths.count(None) < len(lengths) else None
+        return EpochCounts(self.delivered, self.unique, self.duplicates, self.missing, batches, declared)
+
+    def duplicate_findings(self) -> Iterator[Finding]:
+        if number := self.tally.duplicates if self.tally else max(self.delivered - self.samples, 0):
+            yield self._duplicates(number)
+
+    def missing_findings(self) -> Iterator[Finding]:
+        if self.whole and (number := self.missing if self.tally else max(self.samples - self.delivered, 0)):
+            yield self._missing(number)
+
+    def unknown_findings(self) -> Iterator[Finding]:
         if self.tally and (len(self.tally.strangers) or self.tally.unique > self.samples):
             yield self._unknown()
 

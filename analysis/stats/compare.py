@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Job
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.statistics import estimates, margin
@@ -12,7 +13,6 @@ from feedbench.analysis.text import listed
 
 LEAST_CHANGE = math.log(1.05)  # a change must be both beyond the noise and large enough to matter
 _WORST_BLIND_SPOT = math.log(1 / 0.75)  # repeats that could hide a slow-down of more than a quarter tell nothing
-_MUST_MATCH = ("step", "shuffle", "drop_last", "seq_len", "cache", "epochs", "max_batches", "samples", "transform")
 
 Outcome = Literal["slower", "faster", "same", "cannot tell", "not timed", "failed", "not comparable"]
 
@@ -81,6 +81,13 @@ def judge(pairs: list[tuple[list[float], list[float]]]) -> list[tuple[Outcome, s
     return outcomes
 
 
+def _options(before: CellResult, after: CellResult) -> dict[str, tuple[Any, Any]]:
+    """A built-in loader's are recorded with their defaults, so one that only a run has is new in that release."""
+    old, new = before.cell.options, after.cell.options
+    is_users = ":" in after.cell.loader
+    return {key: (old.get(key), new.get(key)) for key in old | new if is_users or (key in old and key in new)}
+
+
 def _obstacle(old: Results, new: Results, before: CellResult, after: CellResult) -> str | None:
     """Why two cells' numbers would differ even if nothing had changed in the libraries."""
     shapes = [run.datasets.get(after.cell.dataset) for run in (old.run, new.run)]
@@ -89,7 +96,8 @@ def _obstacle(old: Results, new: Results, before: CellResult, after: CellResult)
             (old.run.command == "audit" and "audit") or "run",
             (new.run.command == "audit" and "audit") or "run",
         ),
-        **{key: (old.run.job.get(key), new.run.job.get(key)) for key in _MUST_MATCH},
+        **{key: (old.run.job.get(key), new.run.job.get(key)) for key in Job.tagged("compared")},
+        **{f"the option {key}": pair for key, pair in _options(before, after).items()},
         "the data (samples, shards, tokens)": tuple(
             data and (data.samples, data.shards, data.seq_len) for data in shapes
         ),

@@ -21,7 +21,7 @@ from feedbench.actors.contracts.storage import WriteError
 from feedbench.analysis.report import table
 from feedbench.analysis.results import Results
 from feedbench.analysis.text import printable
-from feedbench.orchestrator.config.job import Job
+from feedbench.orchestrator.config.job_file import load_job
 from feedbench.orchestrator.console import PlainConsole, console, say
 from feedbench.orchestrator.sweep.run_folder import REPORT_FILE
 from feedbench.orchestrator.sweep.stopping import Interrupted, sigterm_as_ctrl_c
@@ -97,7 +97,7 @@ def _grid(call: Call) -> Answer:
     from feedbench.orchestrator.sweep.resuming import resume_command
     from feedbench.orchestrator.sweep.run import execute_within
 
-    job = Job.load(call.arguments.pop("job"), call.arguments)
+    job = load_job(call.arguments.pop("job"), call.arguments)
     if job.dry_run:
         return Answer(*dry_run(job, call.command))
     results = execute_within(call.stack, job, call.command, resume_command(call.words))

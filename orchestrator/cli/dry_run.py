@@ -7,9 +7,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.secrets import redact
 from feedbench.analysis.text import count, printable
-from feedbench.orchestrator.config.job import Command, Job
 from feedbench.orchestrator.sweep.run import planned
 
 
@@ -32,11 +32,11 @@ def dry_run(job: Job, command: Command) -> tuple[list[RenderableType], dict[str,
     for cell in cells:
         grid.add_row(*(Text(printable(str(cell[key]))) for key in keys))
 
-    trials = len(cells) * plan.repeats
-    size = f"{count(len(cells), 'cell')} x {count(plan.repeats, 'repeat')} = {count(trials, 'trial')}"
+    trials = len(cells) * plan.job.repeats
+    size = f"{count(len(cells), 'cell')} x {count(plan.job.repeats, 'repeat')} = {count(trials, 'trial')}"
     lines = [
         f"\n{f'A search of {len(cells):,} settings, with trials' if command == 'tune' else size} of "
-        f"{count(plan.epochs, 'epoch')}"
+        f"{count(plan.job.epochs, 'epoch')}"
         f"{f' of at most {job.max_batches:,} batches' if job.max_batches else ''}, step {plan.step}.",
         f"Available: {'up to ' * capacity.autoscales}{count(capacity.most_nodes, 'node')} with "
         f"{count(capacity.cpus, 'CPU')} and {count(capacity.gpus, 'GPU')} each.",

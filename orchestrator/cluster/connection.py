@@ -21,7 +21,7 @@ from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.metrics.nvml import visible_gpus
 from feedbench.orchestrator.cluster.nodes import on_node, wait_for
 from feedbench.orchestrator.cluster.variables import forwarding_hook
-from feedbench.orchestrator.config.settings import in_job_copy
+from feedbench.orchestrator.config.paths import in_job_copy
 
 _DRIVER_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -1,9 +1,12 @@
 """Reading a job file."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.record import RUN_FILE
 from feedbench.actors.contracts.secrets import HIDDEN, leaves, was_hidden
 
@@ -11,7 +14,21 @@ _MOST_BYTES = 2 << 20  # with its aliases written out
 _MOST_DEPTH = 30
 
 
-def read_job_file(file: Path) -> dict[str, Any]:
+def load_job(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Job:
+    """A job file's settings, with flags or keyword arguments over them."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    if not file:
+        return Job.build(given)
+    from_file = {key: value for key, value in _read(Path(file)).items() if key not in given}
+    _refuse_hidden_values(Path(file), from_file)
+    try:
+        Job.build(from_file)
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from None
+    return Job.build(from_file | given)
+
+
+def _read(file: Path) -> dict[str, Any]:
     content = _load(file)
     if not isinstance(content, dict):
         raise UsageError(f"{file} should hold settings, such as `loader: [webdataset, ray]`.")
@@ -28,7 +45,7 @@ def read_job_file(file: Path) -> dict[str, Any]:
     return settings
 
 
-def refuse_hidden_values(file: Path, settings: dict[str, Any]) -> None:
+def _refuse_hidden_values(file: Path, settings: dict[str, Any]) -> None:
     """A run saves its job without the secrets. Elsewhere, stars may well be what the user means."""
     is_saved = file.with_name(RUN_FILE).exists()
     for name, value in leaves(settings):

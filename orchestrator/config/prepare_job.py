@@ -5,12 +5,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from feedbench.actors.contracts.names import FORMATS, Format, Modality
-from feedbench.orchestrator.config.settings import Location, OneOrMore, Positive, Seconds, Settings
+from feedbench.actors.contracts.modality import MODALITIES, Modality, ModalityName
+from feedbench.actors.contracts.names import FORMATS, Format
+from feedbench.actors.contracts.settings import (
+    DEFAULT_DATA_DIR,
+    Location,
+    OneOrMore,
+    Positive,
+    Seconds,
+    Setting,
+    Settings,
+)
 
 DEFAULT_INPUT = "data"
-DEFAULT_DATA_DIR = "data-output"
-DEFAULT_PACKED_TOKENS = 1024
 
 
 def has_default_input() -> bool:
@@ -18,20 +25,31 @@ def has_default_input() -> bool:
 
 
 class PrepareJob(Settings):
-    modality: Modality = "text"
-    input: OneOrMore[Location] | None = None
-    formats: OneOrMore[Format] = list(FORMATS)  # noqa: RUF012 - pydantic copies defaults
-    output_dir: Location = DEFAULT_DATA_DIR
-    shard_size: Positive | None = None
-    shards: Positive | None = None
-    limit: Positive | None = None
-    text_field: str = "text"
-    tokenizer: Location | None = None
-    seq_len: Annotated[Positive, Field(ge=2, le=1 << 22)] = DEFAULT_PACKED_TOKENS
-    on_bad_sample: Literal["fail", "skip"] = "fail"
-    # These shape no sample, so no manifest holds them.
-    node_timeout: Seconds | None = Field(None, exclude=True)
-    force: bool = Field(False, exclude=True)
+    modality: Annotated[ModalityName, Setting("", "|".join(MODALITIES))] = "text"
+    input: Annotated[
+        OneOrMore[Location] | None, Setting("files, folders, globs, URLs or a hub data set (./data)", "PATH")
+    ] = None
+    formats: Annotated[OneOrMore[Format], Setting("", "F", tags=("incidental",))] = Field(default=list(FORMATS))
+    output_dir: Annotated[Location, Setting("a folder or an s3:// URI", "DIR", tags=("incidental",))] = DEFAULT_DATA_DIR
+    shard_size: Annotated[Positive | None, Setting("the most samples in a shard", "SAMPLES")] = None
+    shards: Annotated[Positive | None, Setting("or how many equal shards (64 or more)")] = None
+    limit: Annotated[Positive | None, Setting("take only the first so many", "SAMPLES")] = None
+    text_field: Annotated[str, Setting("the field or column with the text; txt and caption are found too", "NAME")] = (
+        "text"
+    )
+    tokenizer: Annotated[Location | None, Setting("saved beside the data (gpt2)", "NAME|DIR")] = None
+    seq_len: Annotated[Positive, Field(ge=2, le=1 << 22), Setting("tokens in a sample of the tokens modality")] = 1024
+    on_bad_sample: Annotated[
+        Literal["fail", "skip"], Setting("stop at a bad sample, or list it and go on", "fail|skip")
+    ] = "fail"
+    node_timeout: Annotated[
+        Seconds | None, Setting("how long to wait for a free CPU (900)", "SECONDS", tags=("incidental",))
+    ] = None
+    force: Annotated[bool, Setting("write the data again, even if it is up to date", tags=("incidental",))] = False
+
+    @property
+    def kind(self) -> Modality:
+        return MODALITIES[self.modality]
 
     @model_validator(mode="after")
     def _one_way_to_shard(self) -> Self:

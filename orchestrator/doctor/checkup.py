@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.manifest import MANIFEST_FILE, open_prepared
-from feedbench.actors.contracts.names import MODALITIES
+from feedbench.actors.contracts.modality import MODALITIES
 from feedbench.actors.metrics.facts import gather_facts
 from feedbench.actors.metrics.versions import LIBRARIES, versions
 from feedbench.analysis.health.check import Check, Health
@@ -23,21 +23,16 @@ from feedbench.analysis.health.node import room_checks, supported_versions
 from feedbench.analysis.health.trials import ranks_check
 from feedbench.analysis.text import listed
 from feedbench.orchestrator.cluster import connection
-from feedbench.orchestrator.config.job import DEFAULT_OUTPUT_DIR
-from feedbench.orchestrator.config.prepare_job import DEFAULT_DATA_DIR
-from feedbench.orchestrator.config.settings import Location, Seconds, Settings, lasting
+from feedbench.orchestrator.config.doctor_job import DoctorJob
+from feedbench.orchestrator.config.paths import lasting
+from feedbench.orchestrator.config.signatures import takes
 from feedbench.orchestrator.console import say
 from feedbench.orchestrator.doctor import trials
 from feedbench.orchestrator.plan import datasets
 from feedbench.orchestrator.sweep.local_ranks import local_ranks
 
 
-class DoctorJob(Settings):
-    data_dir: Location = DEFAULT_DATA_DIR
-    output_dir: Location = DEFAULT_OUTPUT_DIR
-    node_timeout: Seconds | None = None
-
-
+@takes(DoctorJob, "doctor")
 def doctor(**settings: Any) -> Health:
     """Is this machine, or the cluster at RAY_ADDRESS, fit to measure on? See the result's `fit` and `checks`."""
     job = DoctorJob.build(settings)

@@ -9,6 +9,7 @@ import ray
 
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.record import TrialRecord
+from feedbench.actors.contracts.settings import DEFAULT_NODE_TIMEOUT
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.metrics.facts import gather_facts
 from feedbench.actors.metrics.versions import versions
@@ -20,7 +21,6 @@ from feedbench.analysis.health.trials import ranks_check
 from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster import capacity, connection, nodes
 from feedbench.orchestrator.cluster.node_pool import NodePool
-from feedbench.orchestrator.config.settings import DEFAULT_NODE_TIMEOUT
 from feedbench.orchestrator.console import say
 from feedbench.orchestrator.doctor import trials
 

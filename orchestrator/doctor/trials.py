@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedbench.actors import modalities
+from feedbench.actors.contracts.job import Step
+from feedbench.actors.contracts.modality import MODALITIES
 from feedbench.actors.contracts.record import TrialRecord
 from feedbench.actors.contracts.reference import Reference
-from feedbench.actors.contracts.trial import OWN_DATA, Cell, Step, TrialSpec
+from feedbench.actors.contracts.trial import OWN_DATA, Cell, TrialSpec
 from feedbench.analysis.health.check import Check
 from feedbench.analysis.health.trials import clocks_check, failed_step, sleep_check
 from feedbench.orchestrator.plan import references
 
-GPU_MODEL = modalities.FULL_MODELS["text"]
+GPU_MODEL = MODALITIES["text"].model
 _LOADERS = "feedbench.actors.loaders.known"
 _BATCH_SIZE, _SEQ_LEN = 64, 128  # a sweep's defaults
 _CPU_STEP_MS = 10

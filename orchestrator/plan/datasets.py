@@ -4,18 +4,18 @@ from dataclasses import dataclass, field
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.manifest import Prepared, open_prepared
-from feedbench.actors.contracts.names import MODALITIES, Modality
-from feedbench.orchestrator.config.job import Job
+from feedbench.actors.contracts.modality import MODALITIES, ModalityName
+from feedbench.orchestrator.config.paths import lasting
 from feedbench.orchestrator.config.prepare_job import DEFAULT_INPUT, has_default_input
-from feedbench.orchestrator.config.settings import lasting
 
 
 @dataclass
 class Datasets:
     folder: str
     # None where the built-in sample is yet to be prepared.
-    chosen: dict[Modality, Prepared | None] = field(default_factory=dict)
+    chosen: dict[ModalityName, Prepared | None] = field(default_factory=dict)
 
 
 def folder_of(data_dir: str) -> str:
@@ -34,7 +34,7 @@ def find(job: Job) -> Datasets:
         raise UsageError(f"cannot read --data-dir {job.data_dir}: {error}") from error
     real = [name for name, data in present.items() if not data.manifest.built_in_sample]
     may_use_sample = not (job.given("data_dir") or real or has_default_input())
-    fallback: list[Modality] = ["text", "images"] if job.all else ["text"]
+    fallback: list[ModalityName] = ["text", "images"] if job.all else ["text"]
     datasets = Datasets(folder)
     for name in job.dataset or real or list(present) or fallback:
         data = datasets.chosen[name] = present.get(name)
@@ -48,7 +48,7 @@ def find(job: Job) -> Datasets:
     return datasets
 
 
-def _missing(job: Job, folder: str, name: str, present: list[Modality]) -> str:
+def _missing(job: Job, folder: str, name: str, present: list[ModalityName]) -> str:
     if storage.exists(f"{folder}/manifest.json"):
         return f"{folder} is one data set. Give the folder above it as --data-dir."
     there = f", only {', '.join(present)}" if present else ""

@@ -10,13 +10,13 @@ from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.secrets import without_secrets
 from feedbench.actors.contracts.trial import Cell
 from feedbench.actors.loaders import BUILT_IN
 from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster.capacity import Capacity
-from feedbench.orchestrator.config.job import Command, Job
 from feedbench.orchestrator.plan import options
 
 DEFAULT_WORKERS = 4
@@ -30,13 +30,12 @@ class Grid:
         capacity: Capacity,
         loaders: list[str],
         data: dict[str, Prepared | None],
-        repeats: int,
         note: Callable[[str], None],
     ) -> None:
         self._job, self._command, self._capacity = job, command, capacity
         self._loaders, self._data, self._note = loaders, data, note
         self.options: dict[str, dict[str, Any]] = {}  # by cell, with the secrets that the cells themselves hide
-        self.cells = list(self._cells(repeats))
+        self.cells = list(self._cells())
 
     def _shapes(self) -> Iterator[tuple[int, int]]:
         """Ranks and workers."""
@@ -65,13 +64,15 @@ class Grid:
                     )
                 yield ranks, workers
 
-    def _cells(self, repeats: int) -> Iterator[Cell]:
+    def _cells(self) -> Iterator[Cell]:
         job, shapes = self._job, list(self._shapes())
         axes = options.axes_by_loader(job.options, self._loaders)
         if self._command == "tune":
             axes = {k: (BUILT_IN[k].search if k in BUILT_IN else {}) | given for k, given in axes.items()}
         variants = {loader: options.combinations(loader, axes[loader]) for loader in self._loaders}
-        size = sum(map(len, variants.values())) * math.prod(map(len, (self._data, job.batch_size, shapes))) * repeats
+        size = (
+            sum(map(len, variants.values())) * math.prod(map(len, (self._data, job.batch_size, shapes))) * job.repeats
+        )
         if size > options.MAX_TRIALS:
             raise UsageError(f"the grid has {size:,} trials, past the limit of {options.MAX_TRIALS:,}. Split the job.")
         slugs = _slugs(self._loaders)

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.settings import explain, suggest
 from feedbench.actors.loaders import BUILT_IN
-from feedbench.orchestrator.config.settings import explain, suggest
 
 MAX_TRIALS = 20_000
 

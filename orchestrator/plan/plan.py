@@ -8,15 +8,16 @@ from typing import Any
 from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Command, Job, Step, TrialSettings, label_of
 from feedbench.actors.contracts.manifest import Prepared
-from feedbench.actors.contracts.names import FORMATS, OUR_LOADER, Format
+from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.contracts.names import FORMATS, OUR_LOADER, TINY_MODEL, Format
 from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.secrets import without_secrets
-from feedbench.actors.contracts.trial import OWN_DATA, TINY_MODEL, Cell, Step, TrialSpec
+from feedbench.actors.contracts.settings import suggest
+from feedbench.actors.contracts.trial import OWN_DATA, Cell, TrialSpec
 from feedbench.actors.loaders import BUILT_IN, DEFAULT_LOADERS
 from feedbench.orchestrator.cluster.capacity import Capacity
-from feedbench.orchestrator.config.job import Command, Job, label_of
-from feedbench.orchestrator.config.settings import suggest
 from feedbench.orchestrator.plan import datasets, references
 from feedbench.orchestrator.plan.grid import Grid
 
@@ -25,20 +26,20 @@ class Plan:
     """Where the built-in sample is yet to be prepared, the plan is made again once it is."""
 
     def __init__(self, job: Job, command: Command, capacity: Capacity) -> None:
+        job = job.for_command(command)
         self.job, self.command, self.capacity = job, command, capacity
         self.notes: list[str] = []
         self.is_audit = command == "audit"
-        self.epochs = 2 if self.is_audit and not job.given("epochs") else job.epochs
-        self.repeats = 1 if self.is_audit and not job.given("repeats") else job.repeats
         self.loaders = self._loaders()
         self.transform = job.transform and references.resolve(job.transform, "--transform")
         self.datasets = None if job.samples else datasets.find(job)
         self.data: dict[str, Prepared | None] = dict.fromkeys([*(job.dataset or ())] or [OWN_DATA])
         if self.datasets:
             self.data = {name: data for name, data in self.datasets.chosen.items()}  # noqa: C416 - widens the key
+        self.modalities = {name: kind for name, kind in MODALITIES.items() if name in self.data}
         self.step = self._step()
         self._user_model = self._check_model()
-        grid = Grid(job, command, capacity, list(self.loaders), self.data, self.repeats, self.note)
+        grid = Grid(job, command, capacity, list(self.loaders), self.data, self.note)
         self.cells, self._options = grid.cells, grid.options
         if not self.cells:
             raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
@@ -93,16 +94,17 @@ class Plan:
                     f"unknown model {model!r}. {suggest(model, list(modalities.MODEL_IMPORTS))} Your own is file.py:fn."
                 )
             return references.resolve(model, "--model")
-        for name, full in modalities.FULL_MODELS.items():
-            if name in self.data and model not in (TINY_MODEL, full):
-                raise UsageError(f"the model {model} does not take {name} data. Use {full}, or leave --model out.")
+        for name, kind in self.modalities.items():
+            if model not in (TINY_MODEL, kind.model):
+                raise UsageError(
+                    f"the model {model} does not take {name} data. Use {kind.model}, or leave --model out."
+                )
         return None
 
     def model(self, dataset: str, on_gpu: bool) -> Reference | None:
         if not self.step.has_model:
             return None
-        full: dict[Any, str] = modalities.FULL_MODELS
-        name = self.job.model or (full[dataset] if on_gpu else TINY_MODEL)
+        name = self.job.model or (MODALITIES[dataset].model if on_gpu else TINY_MODEL)
         return self._user_model or modalities.model_reference(name)
 
     def formats(self) -> list[Format]:
@@ -122,11 +124,11 @@ class Plan:
         for reference in self._users_code():
             modules += references.libraries_of(reference)
         if not self.is_audit:
-            modules += [module for name, module in modalities.MODULES.items() if name in self.data]
+            modules += [kind.import_name for kind in self.modalities.values()]
             modules += ["pyarrow.parquet"] * (not self.job.samples)
-            for name, data in self.data.items():  # a store's client would start a thread, which a fork loses
-                if data and "text" in name and not self.transform and not storage.is_remote(data.folder):
-                    modules.append(f"{modalities.MODULES['text']}:load:{data.tokenizer_file}")
+            for data in filter(None, self.data.values()):  # a store's client would start a thread, which a fork loses
+                if "text" in data.manifest.kind.fields and not self.transform and not storage.is_remote(data.folder):
+                    modules.append(f"{MODALITIES['text'].import_name}:load:{data.tokenizer_file}")
         for model in filter(None, (self.model(dataset, on_gpu) for dataset in self.data)):
             modules += ["feedbench.actors.modalities.models", *modalities.MODEL_IMPORTS.get(model.label, ())]
         return modules + ["torch._dynamo"] * (self.step.kind == "train")  # which the optimiser imports
@@ -140,7 +142,17 @@ class Plan:
 
     def spec(self, cell: Cell, repeat: int, on_gpu: bool) -> TrialSpec:
         job, data, built_in = self.job, self.data[cell.dataset], BUILT_IN.get(cell.loader)
+        first_timed = not repeat and not self.is_audit
+        settings = {name: getattr(job, name) for name in TrialSettings.model_fields} | {
+            "step": self.step,
+            "id_key": "id" if built_in else job.id_key,
+            "cache": None if self.is_audit else job.cache,
+            "profile": job.profile and first_timed,
+            "diagnose": job.diagnose and first_timed,
+            "check_resume": job.check_resume and not repeat,
+        }
         return TrialSpec(
+            **settings,
             cell=cell,
             options=self._options[cell.name],
             repeat=repeat,
@@ -148,24 +160,11 @@ class Plan:
             loader=self.loaders[cell.loader],
             data=data,
             samples=data.manifest.samples if data else job.samples,
-            step=self.step,
             model=self.model(cell.dataset, on_gpu),
             needs_real_batch=bool(self.transform or self._user_model or not data),
             transform=self.transform,
             decode=not (self.is_audit and built_in),
-            epochs=self.epochs,
-            max_batches=job.max_batches,
-            shuffle=job.shuffle,
-            drop_last=job.drop_last,
-            seed=job.seed,
-            id_key="id" if built_in else job.id_key,
-            seq_len=job.seq_len,
-            cache=None if self.is_audit else job.cache,
             count_downloads=bool(data and data.folder.startswith("s3://") and built_in and built_in.uses_botocore),
-            profile=job.profile and not repeat and not self.is_audit,
-            check_resume=job.check_resume and not repeat,
-            diagnose=job.diagnose and not repeat and not self.is_audit,
-            stall_timeout=job.stall_timeout,
             use_gpu=on_gpu,
             folder=os.getcwd(),
             python_path=references.python_path(),
@@ -175,15 +174,16 @@ class Plan:
         """Each repeat is a round of all cells in shuffled order, so that drift falls on all alike."""
         rng = random.Random(self.job.seed)
         rounds = [
-            rng.sample(self.cells, len(self.cells)) if not self.is_audit else self.cells for _ in range(self.repeats)
+            rng.sample(self.cells, len(self.cells)) if not self.is_audit else self.cells
+            for _ in range(self.job.repeats)
         ]
         return [(cell, repeat) for repeat, cells in enumerate(rounds) for cell in cells]
 
     def settings(self) -> dict[str, Any]:
         """The job with its defaults settled, as a job file would hold it."""
-        job = self.job.model_dump(exclude={"all", "smoke_test", "resume", "dry_run"}, exclude_none=True)
+        job = self.job.model_dump(exclude=set(Job.tagged("unsaved")), exclude_none=True)
         job |= {"loader": list(dict.fromkeys(cell.loader for cell in self.cells)), "step": str(self.step)}
-        job |= {"epochs": self.epochs, "repeats": self.repeats, "ranks": sorted({cell.ranks for cell in self.cells})}
+        job |= {"ranks": sorted({cell.ranks for cell in self.cells})}
         if len(workers := {cell.num_workers for cell in self.cells}) == 1:
             job["num_workers"] = list(workers)
         if self.datasets:

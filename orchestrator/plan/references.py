@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import label_of
 from feedbench.actors.contracts.reference import Reference
-from feedbench.orchestrator.config.job import label_of
 
 _IMPORTS_RAY = re.compile(rb"^\s*(import|from)\s+ray\b", re.MULTILINE)
 

@@ -19,8 +19,8 @@ from feedbench.actors.prepare.sources.survey import Survey, survey
 from feedbench.actors.prepare.spool import ReadConfig
 from feedbench.actors.prepare.tokenizer import DEFAULT_TOKENIZER, save_tokenizer, settle_tokenizer, tokenizer_file
 from feedbench.analysis.text import count, listed, size
+from feedbench.orchestrator.config.paths import lasting
 from feedbench.orchestrator.config.prepare_job import DEFAULT_INPUT, PrepareJob, has_default_input
-from feedbench.orchestrator.config.settings import lasting
 from feedbench.orchestrator.console import note, say
 from feedbench.orchestrator.prepare import data_lock, integrity, ownership
 from feedbench.orchestrator.prepare.passes import SKIPPED_FILE, WORK_VERSION, Passes
@@ -88,7 +88,7 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
             with storage.writable(f"{staging.work}/sample") as folder:
                 sample.write_sample(job.modality, folder)
             found = survey([f"{staging.work}/sample"], wanted, staging.new)
-        tokenizer_json = tokenizer_files["tokenizer.json"] if job.modality == "tokens" else None
+        tokenizer_json = tokenizer_files["tokenizer.json"] if job.kind.is_packed else None
 
         reading = ReadConfig(wanted, job.on_bad_sample == "skip", tokenizer, tokenizer_json)
         with task_runner(staging.work, [file.path for file in found.files[:1]], job.node_timeout) as runner:
@@ -103,7 +103,7 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
             modality=job.modality,
             fingerprint=fingerprint,
             inputs=[redact(text.encode(errors="replace").decode()) for text in inputs],
-            settings=job.model_dump(exclude={"modality", "input", "formats", "output_dir"}),
+            settings=job.model_dump(exclude={"modality", "input", *job.tagged("incidental")}),
             built_in_sample=not inputs,
             tokenizer=tokenizer,
             **_files_and_checksums(scope, files),
@@ -173,7 +173,7 @@ def _first_in_output(paths: list[str], staging: Staging) -> str | None:
 def _fetch_tokenizer(
     job: PrepareJob, real: bool, staging: Staging, current: Prepared | None, folder: Path
 ) -> TokenizerInfo | None:
-    if job.modality == "images":
+    if not job.kind.has_tokenizer:
         return None
     name = job.tokenizer or (DEFAULT_TOKENIZER if real else "built-in")
     saved = current.manifest.tokenizer if current else None
@@ -201,7 +201,7 @@ def _fetch_tokenizer(
 def _fingerprint(job: PrepareJob, found: Survey, tokenizer: TokenizerInfo | None) -> str:
     settings = (
         (job.modality, job.shards, job.shard_size, job.limit, job.text_field, job.on_bad_sample),
-        job.modality == "tokens" and job.seq_len,
+        job.kind.is_packed and job.seq_len,
         tokenizer and (tokenizer.digest, tokenizer.end_of_text),
     )
     digest = hashlib.sha256(ascii(settings).encode())

@@ -36,7 +36,7 @@ class Passes:
         self, job: PrepareJob, staging: Staging, found: Survey, reading: ReadConfig, runner: TaskRunner
     ) -> None:
         self._job, self._staging, self._found, self._reading = job, staging, found, reading
-        self._seq_len = job.seq_len if job.modality == "tokens" else None
+        self._seq_len = job.seq_len if job.kind.is_packed else None
         self._most_units = job.limit and job.limit * (self._seq_len or 1)
         self._runner = runner
         self._spools: dict[str, SpoolStats] = {}
@@ -56,7 +56,7 @@ class Passes:
         files, fields = self._found.parts[: self._most_units], Fields(self._reading.wanted)
         counted = self._spools["files"] = SpoolStats([len(files)], sum(part.size for part in files))
         for described in {id(part.extra): part.extra for part in files}.values():
-            if isinstance(described, dict) and self._job.modality == "images":
+            if isinstance(described, dict) and "label" in self._job.kind.fields:
                 with suppress(BadSample):  # the task that meets it reports it
                     counted.note_label(fields.label(described), 0)
         self._labels.update(counted.first_use)

@@ -11,9 +11,9 @@ from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.settings import DEFAULT_NODE_TIMEOUT
 from feedbench.orchestrator.cluster import capacity, connection, nodes
 from feedbench.orchestrator.cluster.nodes import Node
-from feedbench.orchestrator.config.settings import DEFAULT_NODE_TIMEOUT
 from feedbench.orchestrator.console import note, say
 
 _LOOK_SECONDS = 5

@@ -8,6 +8,7 @@ from typing import Any
 import ray
 
 from feedbench.actors.contracts.gauges import Point
+from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.record import HostSample
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.metrics.prometheus import Pushgateway, RayMetrics
@@ -15,7 +16,6 @@ from feedbench.actors.runtime.messages import EPOCH, MARKS, PHASE, SAMPLES, WAIT
 from feedbench.analysis.stats.resources import GB, cpu_pct
 from feedbench.orchestrator.cluster import connection
 from feedbench.orchestrator.cluster.node_pool import NodePool
-from feedbench.orchestrator.config.job import Job
 from feedbench.orchestrator.console import note, progress_bar
 
 _PERIOD_SECONDS = 1

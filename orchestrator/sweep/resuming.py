@@ -9,12 +9,9 @@ from feedbench.actors.contracts.record import RunRecord, load_run
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.metrics.versions import versions
 from feedbench.analysis.text import listed
-from feedbench.orchestrator.config.settings import in_job_copy
+from feedbench.orchestrator.config.paths import in_job_copy
 from feedbench.orchestrator.plan.plan import Plan
 from feedbench.orchestrator.sweep import run_folder
-
-# What --resume lets change: none of it bears on a trial's numbers.
-_INCIDENTAL = {"output_dir", "data_dir", "pushgateway", "stall_timeout", "node_timeout", "nodes", "strict"}
 
 
 def resume_command(words: Sequence[str]) -> str:
@@ -35,7 +32,7 @@ def run_to_resume(plan: Plan, output_dir: str) -> RunRecord:
     settings = plan.settings()
 
     def changes(run: RunRecord) -> list[str]:
-        keys = sorted((settings.keys() | run.job.keys()) - _INCIDENTAL)
+        keys = sorted((settings.keys() | run.job.keys()) - set(plan.job.tagged("incidental")))
         changed = [
             f"{key} was {run.job.get(key)} and is {settings.get(key)}"
             for key in keys

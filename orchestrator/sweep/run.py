@@ -6,9 +6,9 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.record import DatasetInfo, Hardware, RunRecord, TrialRecord, load_trial, save_trial
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.contracts.trial import Cell, TrialSpec, trial_name
@@ -18,9 +18,8 @@ from feedbench.analysis.stats.trials import TrialSummary, summarise
 from feedbench.analysis.stats.unfinished import CommonCause
 from feedbench.analysis.text import count, listed
 from feedbench.orchestrator.cluster import capacity, connection
-from feedbench.orchestrator.config.job import Command, Job
+from feedbench.orchestrator.config.paths import lasting
 from feedbench.orchestrator.config.prepare_job import PrepareJob
-from feedbench.orchestrator.config.settings import lasting
 from feedbench.orchestrator.console import note, say
 from feedbench.orchestrator.plan.plan import Plan
 from feedbench.orchestrator.prepare.driver import prepare
@@ -124,7 +123,7 @@ class Run:
         if any(data.manifest.built_in_sample for data in prepared.values()):
             plan.note("The data is the built-in generated sample, not yours. See feedbench prepare --input.")
         if plan.step.has_model and not self.on_gpu and not plan.job.model:
-            full = listed(dict.fromkeys(model for name, model in modalities.FULL_MODELS.items() if name in plan.data))
+            full = listed(dict.fromkeys(kind.model for kind in plan.modalities.values()))
             plan.note(
                 f"There is no GPU, so a tiny model stands in for {full}. Use --step sleep:MS to imitate your GPU."
             )
@@ -143,7 +142,7 @@ class Run:
                 hardware=hardware,
                 datasets={name: DatasetInfo.of(data) for name, data in prepared.items()},
                 cells=plan.cells,
-                repeats=plan.repeats,
+                repeats=plan.job.repeats,
                 notes=list(map(redact, plan.notes)),
                 resume_command=None if plan.command == "tune" else self._resume_command,
             )

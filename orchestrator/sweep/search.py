@@ -23,7 +23,7 @@ def tuning_schedule(plan: Plan, on_gpu: bool, at_once: int) -> "Schedule":
 
     floor = plan.job.min_shuffle_score * plan.job.shuffle
     for _, cells in groupby(sorted(plan.cells, key=space), space):
-        rounds = search(list(cells), plan.repeats, floor, at_once, plan.job.seed)
+        rounds = search(list(cells), plan.job.repeats, floor, at_once, plan.job.seed)
         with suppress(StopIteration):
             requests = next(rounds)
             while True:

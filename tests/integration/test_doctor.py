@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from support import ROOT, can_mount, cell_of, cli, epoch_of, hardware, rank_of, record_of
 
 from feedbench.actors.contracts.health import Card, NodeFacts, TorchBuild
-from feedbench.actors.contracts.trial import TINY_MODEL
+from feedbench.actors.contracts.names import TINY_MODEL
 from feedbench.analysis.health import gpu
 from feedbench.analysis.health.node import same_versions, supported_versions
 from feedbench.analysis.health.trials import clocks_check, ranks_check, sleep_check

@@ -10,8 +10,8 @@ import pytest
 from support import cell_of, chromium, needs_browser, record_of, save_run
 
 import feedbench
+from feedbench.actors.contracts.job import Job
 from feedbench.orchestrator.cli import parser
-from feedbench.orchestrator.config.job import Job
 
 HOSTILE = '=cmd|"</script><img src=x onerror=document.title=1><a href="https://example.com">%{x}\x1b[2J.py:fn'
 

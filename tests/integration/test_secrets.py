@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from support import cli, own
 
 import feedbench
+from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.secrets import redact, secrets_in, without_secrets
 from feedbench.orchestrator.cluster.capacity import Capacity
-from feedbench.orchestrator.config.job import Job
+from feedbench.orchestrator.config.job_file import load_job
 from feedbench.orchestrator.plan.plan import Plan
 
 LEAKY = """
@@ -50,12 +51,12 @@ def test_what_a_loader_prints_or_raises_is_hidden_and_the_saved_job_does_not_run
     for file in (saved, shutil.copy(saved, "copy.yaml")):
         with pytest.raises(feedbench.UsageError, match=r"api_key holds \*\*\* where a secret was left out"):
             feedbench.audit(file)
-    assert Job.load(saved, {"options": OPTIONS}).options == OPTIONS
+    assert load_job(saved, {"options": OPTIONS}).options == OPTIONS
 
 
 def test_stars_that_the_user_means_are_kept():
     Path("job.yaml").write_text("options: {separator: '***', pad_token: <pad>}")
-    options = Job.load("job.yaml", {}).options
+    options = load_job("job.yaml", {}).options
     assert without_secrets(options) == options == {"separator": "***", "pad_token": "<pad>"}
 
 
@@ -65,7 +66,7 @@ def test_stars_that_the_user_means_are_kept():
 def test_an_error_in_a_job_file_shows_no_secret(text):
     Path("job.yaml").write_text(text)
     with pytest.raises(feedbench.UsageError) as refusal:
-        Job.load("job.yaml", {})
+        load_job("job.yaml", {})
     assert "hush" not in str(refusal.value)
 
 

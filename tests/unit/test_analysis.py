@@ -149,3 +149,14 @@ def test_a_record_that_is_damaged_or_from_the_future_is_named():
     assert "newer feedbench" in cli("report").stderr
     trial.write_text("{")
     assert f"{trial.name} is damaged" in cli("report").stderr
+
+
+def test_compare_does_not_call_another_option_a_regression():
+    def run(name, rate, **options):
+        cell = cell_of("hf").model_copy(update={"options": options})
+        return save_run(name, [record_of(cell, rate + repeat, repeat) for repeat in range(3)])
+
+    old = run("old", 1000, shuffle_buffer=10)
+    with pytest.raises(feedbench.UsageError, match="the option shuffle_buffer was 10 and is 9000"):
+        feedbench.compare(old, run("changed", 500, shuffle_buffer=9000))
+    assert feedbench.compare(old, run("upgraded", 500, shuffle_buffer=10, new_in_this_release=True)).regressed

@@ -1,5 +1,6 @@
 """Bad and odd input, job files and the dry run."""
 
+import inspect
 import json
 import os
 import re
@@ -13,8 +14,10 @@ from support import ROOT, own
 
 import feedbench
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.job import Job
+from feedbench.orchestrator.cli import parser
 from feedbench.orchestrator.cluster.capacity import Capacity
-from feedbench.orchestrator.config.job import Job
+from feedbench.orchestrator.config.job_file import load_job
 from feedbench.orchestrator.plan.plan import Plan
 
 
@@ -101,6 +104,18 @@ def test_aliases_within_the_limits_work(main):
     assert "4 cells x 3 repeats = 12 trials of 3 epochs" in out
 
 
+def test_each_setting_is_a_flag_and_a_parameter(capsys):
+    for command in ("prepare", "run", "audit", "tune", "doctor"):
+        parameters = inspect.signature(getattr(feedbench, command)).parameters
+        flags = parser.parse([command]).keys() - {"command", "json", "dry_run"}
+        assert flags == parameters.keys() - {"options"}
+    assert str(inspect.signature(feedbench.audit).parameters["epochs"]) == "epochs: int = 2"
+    assert str(inspect.signature(feedbench.run).parameters["ranks"]) == "ranks: int | list[int] | None = None"
+    with pytest.raises(SystemExit):
+        parser.parse(["run", "--help"])
+    assert "webdataset, streaming, ray" in capsys.readouterr().out
+
+
 def test_input_in_the_data_folder_is_never_replaced_by_the_sample(main):
     Path("data").mkdir()
     Path("data/a.jsonl").touch()
@@ -122,7 +137,7 @@ def test_flags_a_job_file_and_python_build_the_same_job(main, encoding):
     from_python = Job.build(
         {"loader": "ray", "batch_size": (32, 64), "step": "sleep:20", "shuffle": False, "epochs": 2}
     )
-    assert Job.load("job.yaml", {"epochs": 2}) == from_python
+    assert load_job("job.yaml", {"epochs": 2}) == from_python
     assert not Path("results").exists()
 
 
@@ -140,7 +155,7 @@ def test_the_dry_run_says_how_many_shards_would_do(main, data_dir):
 @pytest.mark.parametrize("file", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda file: file.name)
 def test_the_example_job_files_plan(file, data_dir, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert Plan(Job.load(file, {"data_dir": data_dir}), "run", Capacity(64, 8, 1 << 39, most_nodes=2)).cells
+    assert Plan(load_job(file, {"data_dir": data_dir}), "run", Capacity(64, 8, 1 << 39, most_nodes=2)).cells
 
 
 def test_ranks_are_spread_evenly_over_the_fewest_nodes():
@@ -168,8 +183,11 @@ def _imported_by(statement, *unwanted):
 def test_commands_import_only_what_they_need():
     ours = "feedbench.orchestrator"
     assert _imported_by(f"import {ours}.cli.commands, {ours}.api", "torch", "ray") == []
-    assert _imported_by(f"import {ours}.cli.commands, {ours}.doctor.checkup", "ray", "braceexpand", "ruamel", "pyarrow") == []
-    assert _imported_by(f"import {ours}.cli.parser", "numpy", "rich") == []
+    assert (
+        _imported_by(f"import {ours}.cli.commands, {ours}.doctor.checkup", "ray", "braceexpand", "ruamel", "pyarrow")
+        == []
+    )
+    assert _imported_by(f"import {ours}.cli.parser", "numpy", "rich", "fsspec") == []
 
 
 @pytest.mark.parametrize(

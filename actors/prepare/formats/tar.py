@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedbench.actors.contracts.names import TAR_MEMBERS
+from feedbench.actors.contracts.modality import FIELDS
 from feedbench.actors.prepare.arrays import from_bytes, to_numbers
 from feedbench.actors.prepare.formats.base import Writer, raw_values, rows_of, write_interleaved
 
@@ -58,7 +58,7 @@ class TarWriter(Writer):
             prefix = _npy_header(batch[name]) if name == "tokens" else b""
             sizes += len(prefix)
             padding = [_PADDING[size] for size in (-sizes % _BLOCK).tolist()]
-            columns += _headers(ids, TAR_MEMBERS[name], sizes), [prefix] * len(ids), values, padding
+            columns += _headers(ids, FIELDS[name].tar_member, sizes), [prefix] * len(ids), values, padding
         write_interleaved(self._file, columns)
 
     def close(self) -> None:

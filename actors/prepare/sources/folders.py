@@ -34,7 +34,7 @@ def is_metadata(path: str) -> bool:
 
 def parts_of(images: list[File], metadata: list[FileRange], wanted: FieldSpec) -> tuple[list[File], list[FileRange]]:
     """A part for each image, carrying its label or caption, and the caption files that will be read."""
-    if not metadata and wanted.modality == "image+text":
+    if not metadata and "text" in wanted.names:
         return _with_caption_files(images)
     folders = [_without_query(image.path).rpartition("/")[0] for image in images]
     root = posixpath.commonprefix([f"{folder}/" for folder in set(folders)]).rpartition("/")[0]

@@ -34,8 +34,6 @@ _KINDS = {
 }
 _COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd")
 _INDEX_NAMES = {"index.json", "state.json", "dataset_info.json", "dataset_dict.json", "manifest.json"}
-# Fixed sizes, so that the pieces never depend on the cluster. Tokenising is slow, so its pieces are small.
-_PIECE_BYTES = {"text": 32 << 20, "tokens": 2 << 20, "images": 16 << 20, "image+text": 16 << 20}
 
 
 @dataclass
@@ -47,7 +45,7 @@ class Survey:
 
 
 def survey(inputs: list[str], wanted: FieldSpec, output_dir: str) -> Survey:
-    piece_bytes = _PIECE_BYTES[wanted.modality]
+    piece_bytes = wanted.kind.piece_bytes
     found = Survey(piece_bytes)
     parts = found.parts
     chosen: dict[File, str] = {}  # a file that two inputs name is read once

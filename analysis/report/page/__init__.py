@@ -6,13 +6,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from feedbench.actors.contracts.job import Job
 from feedbench.analysis.report import table
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.resources import describe
 from feedbench.analysis.text import printable
 
 _HERE = Path(__file__).parent
-_NOT_FLAGS = {"options", "min_shuffle_score", "pushgateway", "stall_timeout", "node_timeout", "output_dir"}
 
 
 def command_line(command: str, job: dict[str, Any]) -> str:
@@ -20,16 +20,12 @@ def command_line(command: str, job: dict[str, Any]) -> str:
     if job["options"] or command == "tune":
         return f"feedbench {command} job.yaml"
     words = ["feedbench", command]
-    for key, value in job.items():
-        flag = f"--{key.replace('_', '-')}"
-        if key == "shuffle":
-            words += ["--no-shuffle"] * (not value)
-        elif key in _NOT_FLAGS or (key in ("check_resume", "strict") and command != "audit"):
-            continue
-        elif isinstance(value, bool):
-            words += [flag] * value
-        else:
-            words += [flag, *map(str, value if isinstance(value, list) else [value])]
+    for name, setting in Job.described().items():
+        value, default = job.get(name), Job.model_fields[name].default
+        is_needless = value == default and (isinstance(value, bool) or "incidental" in setting.tags)
+        if value is not None and setting.is_flag_of(command) and not is_needless:
+            values = value if isinstance(value, list) else [] if isinstance(value, bool) else [value]
+            words += Job.flag(name), *map(str, values)
     return shlex.join(words)
 
 

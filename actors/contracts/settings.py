@@ -1,18 +1,19 @@
-"""What every command's settings share: how they are validated, and where relative paths lead."""
+"""What every command's settings share: how they are described and validated."""
 
 import difflib
 import os
 import reprlib
 from collections.abc import Hashable, Mapping
-from typing import Annotated, Any, Self, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.errors import UsageError
 
 T = TypeVar("T")
+DEFAULT_DATA_DIR, DEFAULT_OUTPUT_DIR = "data-output", "results/raw"
 DEFAULT_NODE_TIMEOUT = 900
 _LARGEST_NUMBER = 10**15  # far past any data set, and safe in the 64-bit arithmetic on ids
 
@@ -46,6 +47,32 @@ Seconds = Annotated[float, Field(gt=0, le=10**8)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 
+Tag = Literal[
+    "compared",  # `compare` sets two runs side by side only if it is equal in both
+    "incidental",  # it bears on no trial's numbers, so --resume lets it change
+    "unsaved",  # it is about one call, and no part of the job that is stored
+    "speed",  # it bears only on speed: `audit` takes it, so that a run's line can be audited, but does not list it
+]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Annotates a field. Its flag, its help and its place in Python's signatures all follow from the two."""
+
+    help: str | None  # None for what only a job file or Python can give
+    metavar: str = "N"
+    group: str | None = None
+    tags: tuple[Tag, ...] = ()
+    only_for: tuple[str, ...] = ()  # the commands that have the flag, if not all
+    audit_default: int | None = None
+
+    def is_flag_of(self, command: str) -> bool:
+        return self.help is not None and (not self.only_for or command in self.only_for)
+
+    def default_for(self, command: str, usual: Any) -> Any:
+        return self.audit_default if command == "audit" and self.audit_default else usual
+
+
 class Settings(Frozen):
     """Flags, job files and Python calls all come through `build`."""
 
@@ -55,6 +82,20 @@ class Settings(Frozen):
             return cls.model_validate({key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
             raise UsageError(explain(error, list(cls.model_fields))) from None
+
+    @classmethod
+    def described(cls) -> dict[str, Setting]:
+        fields = cls.model_fields.items()
+        return {name: next(each for each in field.metadata if isinstance(each, Setting)) for name, field in fields}
+
+    @classmethod
+    def tagged(cls, tag: Tag) -> list[str]:
+        return [name for name, setting in cls.described().items() if tag in setting.tags]
+
+    @classmethod
+    def flag(cls, name: str) -> str:
+        """What is on by default can only be turned off."""
+        return f"--{'no-' if cls.model_fields[name].default is True else ''}{name.replace('_', '-')}"
 
     def given(self, name: str) -> bool:
         return name in self.model_fields_set
@@ -74,16 +115,3 @@ def explain(error: ValidationError, known: list[str], noun: str = "setting") -> 
 def suggest(name: str, known: list[str]) -> str:
     close = difflib.get_close_matches(name, known, 1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
-
-
-def in_job_copy() -> bool:
-    """Whether we run in the copy that `ray job submit --working-dir` makes, and later deletes."""
-    return "/runtime_resources/working_dir_files/" in os.getcwd()
-
-
-def lasting(location: str) -> str:
-    """Where a path that we write to leads. Under `ray job submit`, a relative one leaves the job's temporary copy."""
-    if storage.is_remote(location) or os.path.isabs(os.path.expanduser(location)) or not in_job_copy():
-        return storage.absolute(location)
-    home = storage.absolute(os.environ.get("FEEDBENCH_HOME", "~/feedbench"))
-    return storage.absolute(f"{home}/{os.path.normpath(location)}")
