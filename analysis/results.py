@@ -1,12 +1,13 @@
 """A run's results: what `run`, `audit` and `report` return and print."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
-from feedbench.actors.contracts.record import RunRecord
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.record import RunRecord, script_name
 from feedbench.analysis.report.advice import Advice, recommendation, subject_of
 from feedbench.analysis.report.export import frame
-from feedbench.analysis.report.scripts import script
 from feedbench.analysis.stats.cells import CellResult, cell_results, never_run
 from feedbench.analysis.stats.ranking import RankingGroup, rank
 from feedbench.analysis.stats.search import choose
@@ -16,13 +17,17 @@ from feedbench.analysis.text import listed
 
 
 class Results:
-    def __init__(self, folder: str, run: RunRecord, trials: list[TrialSummary]) -> None:
+    def __init__(self, folder: str, run: RunRecord, trials: list[TrialSummary], files: Collection[str] = ()) -> None:
+        """`files` are the names in the run's folder."""
         self.folder, self.run = folder, run
         self._values: dict[tuple[str, str], set[str]] = defaultdict(set)  # that each loader's options take
         for cell in run.cells:
             for key, value in cell.options.items():
                 self._values[cell.loader, key].add(repr(value))
         self.results = cell_results(trials, run.cells, run.repeats)
+        for result in self.results:
+            if (name := script_name(result.cell)) in files:
+                result.script = f"{folder}/{name}"
         self.ranking_groups = rank(self.results)
         if run.command == "tune":
             self.ranking_groups = self._finals()
@@ -68,7 +73,7 @@ class Results:
         return " ".join([cell.loader + " (ours)" * result.is_ours, *varied])
 
     def _advice(self, group: RankingGroup) -> Advice:
-        winner, job, tuned = group.winner, self.run.job, self.run.command == "tune"
+        winner, tuned = group.winner, self.run.command == "tune"
         subject = subject_of(group, with_hardware=len({c.cells[0].typical.hardware for c in self.ranking_groups}) > 1)
         if rivals := self._unmeasured_rivals(group):
             for result in group.cells:
@@ -77,8 +82,7 @@ class Results:
         text = recommendation(group, self.label, tuned)
         if not winner:
             return Advice(subject, None, None, text)
-        data = self.run.datasets.get(winner.cell.dataset)
-        source = script(winner.cell, data, job["shuffle"], job["drop_last"], job["seed"]) if tuned and data else None
+        source = storage.read(winner.script).decode() if tuned and winner.script else None
         return Advice(
             subject,
             winner.cell.loader,

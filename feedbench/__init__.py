@@ -47,6 +47,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("helpers", "transforms"):
+        return importlib.import_module(f"feedbench.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'feedbench' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES.get(name, "feedbench.orchestrator.api")), name)

@@ -231,3 +231,8 @@ def tasks_in_this_process():
         patched.setattr("feedbench.orchestrator.prepare.driver.task_runner", lambda *_: nullcontext(runner))
         patched.setenv("TOKENIZERS_PARALLELISM", "false")  # which a task sets, so that it is put back
         yield
+
+
+def in_memory(path):
+    """Whether a file system has no disk to be read from again."""
+    return subprocess.check_output(["stat", "-f", "-c", "%T", path], text=True).strip() in ("tmpfs", "ramfs")

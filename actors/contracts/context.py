@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from feedbench.actors.contracts import s3
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.manifest import Prepared
+
+if TYPE_CHECKING:
+    import torch
+
+    from feedbench.transforms import Pipeline
 
 T = TypeVar("T")
 
@@ -21,13 +27,13 @@ class LoaderContext:
     seed: int
     shuffle: bool
     drop_last: bool
-    device: Any  # a torch.device
+    device: "torch.device"
     options: dict[str, Any]
     transform: Callable[[Any], Any]
     collate: Callable[[list[Any]], Any]
     share: Callable[[Callable[[], Any]], Any]
     scratch: str  # a folder that this node's ranks share, removed after the trial
-    pipeline: Any = None  # an feedbench.actors.workloads.pipeline.Pipeline, for loaders that read whole columns
+    pipeline: "Pipeline"  # the transform in all its forms
     node_ids: tuple[str, ...] = ()  # the Ray nodes that the trial has leased
     prepared: Prepared | None = None
     formats_read: set[str] = field(default_factory=set)  # the page cache is warmed or emptied for these
@@ -44,6 +50,8 @@ class LoaderContext:
         """The folder or URI of the prepared data in a format."""
         path = self.data.path(format)
         self.formats_read.add(format)
+        if s3.is_s3(path):
+            s3.access(path)  # once, and not in each forked worker
         return path
 
     def shards(self, format: str) -> list[str]:

@@ -1,5 +1,6 @@
 """A prepared data set's description of itself."""
 
+import os
 from typing import Any
 
 import orjson
@@ -109,3 +110,9 @@ def open_prepared(folder: str) -> Prepared | None:
         return Prepared(folder=folder, manifest=Manifest.model_validate(fields))
     except (orjson.JSONDecodeError, ValidationError) as error:
         raise UsageError(f"{location} is damaged, or feedbench did not write it. Choose another folder.") from error
+
+
+def require_prepared(location: str | os.PathLike[str]) -> Prepared:
+    if not (data := open_prepared(folder := storage.absolute(location))):
+        raise UsageError(f"{folder} holds no prepared data set. Give a folder such as data-output/text.")
+    return data

@@ -228,6 +228,10 @@ def save_trial(run_folder: str, record: TrialRecord) -> None:
     storage.write(f"{run_folder}/trials/{record.name}.json", text)
 
 
+def script_name(cell: Cell) -> str:
+    return f"{cell.name}.py"
+
+
 def finished_trials(run_folder: str) -> list[str]:
     return [name.removesuffix(".json") for name in storage.children(f"{run_folder}/trials") if name.endswith(".json")]
 

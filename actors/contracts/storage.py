@@ -49,9 +49,9 @@ def absolute(location: str | os.PathLike[str]) -> str:
 def filesystem(location: str) -> Any:
     """Listings are never cached: other nodes write to the same folders."""
     if s3.is_s3(location):
-        from feedbench.actors.contracts import s3_files
+        from feedbench.actors.compat import s3fs  # botocore is slow to import
 
-        return s3_files.filesystem(location)
+        return s3fs.filesystem(location)
     protocol = location.partition("://")[0] if is_remote(location) else "file"
     try:
         return fsspec.filesystem(protocol, use_listings_cache=False)
@@ -142,7 +142,7 @@ def sizes(folder: str) -> dict[str, int]:
 
 def _listing(folder: str) -> dict[str, dict[str, Any]]:
     fs = filesystem(folder)
-    root = fs._strip_protocol(folder) + "/"
+    root = folder.partition("://")[2].rstrip("/") + "/" if is_remote(folder) else f"{os.path.abspath(folder)}/"
     found = fs.find(folder, detail=True)
     return {name.removeprefix(root): info for name, info in found.items() if name.startswith(root)}
 

@@ -1,4 +1,4 @@
-"""The built-in loaders. Each is a function `make(ctx)` in a module of its own, just as a user's is.
+"""The built-in loaders. Each is one spec here, and one recipe: a function `make(ctx)`, just as a user's loader is.
 
 This table imports none of their libraries, so the driver can check a job without them.
 """
@@ -47,17 +47,22 @@ class RayOptions(Frozen):
 
 
 @dataclass(frozen=True)
-class BuiltIn:
-    module: str
+class LoaderSpec:
+    recipe: str  # its module in `recipes`
     format: Format
     options: type[Frozen]
     search: dict[str, list[Any]]  # what `tune` tries unless the job says otherwise
+    libraries: dict[str, str]  # the modules that it imports, by the distributions whose versions a run records
     needs_ray: bool = False
     splits_by_shard: bool = False  # a reader with less than a shard of its own wastes work, or idles
     local_only: bool = False
     misreads: tuple[str, ...] = ()  # what its library takes for syntax in a path
     misreads_remote: tuple[str, ...] = ()  # and in a URI too
     uses_botocore: bool = True  # for S3, so that we can count what it fetches
+
+    @property
+    def module(self) -> str:
+        return f"{__name__}.recipes.{self.recipe}"
 
     def misread_in(self, folder: str) -> str | None:
         marks = self.misreads + self.misreads_remote if "://" in folder else self.misreads
@@ -68,44 +73,50 @@ _URL_MARKS = ("?", "#")
 _PREFETCH: dict[str, list[Any]] = {"prefetch_factor": [2, 8]}
 _BUFFER: dict[str, list[Any]] = {"shuffle_buffer": [1000, 200, 5000]}
 
+_DATASETS = {"datasets": "datasets", "torchdata": "torchdata"}
+
 BUILT_IN = {
-    "webdataset": BuiltIn(
-        "feedbench.actors.loaders.web_dataset", "webdataset", BufferOptions, _PREFETCH | _BUFFER, splits_by_shard=True
+    "webdataset": LoaderSpec(
+        "web_dataset",
+        "webdataset",
+        BufferOptions,
+        _PREFETCH | _BUFFER,
+        {"webdataset": "webdataset"},
+        splits_by_shard=True,
     ),
-    "streaming": BuiltIn(
-        "feedbench.actors.loaders.mosaic",
+    "streaming": LoaderSpec(
+        "mosaic",
         "mds",
         StreamingOptions,
         _PREFETCH | {"shuffle_algo": ["py1e", "py1br", "py1s"]},
+        {"mosaicml-streaming": "streaming"},
         misreads_remote=_URL_MARKS,
     ),
-    "ray": BuiltIn(
-        "feedbench.actors.loaders.ray_data",
+    "ray": LoaderSpec(
+        "ray_data",
         "parquet",
         RayOptions,
         {"prefetch_batches": [2, 8], "local_shuffle_buffer_size": [None, 1000]},
+        {"ray": "ray"},
         needs_ray=True,
         uses_botocore=False,
         splits_by_shard=True,
     ),
-    "hf": BuiltIn(
-        "feedbench.actors.loaders.hf_streaming",
-        "parquet",
-        BufferOptions,
-        _PREFETCH | _BUFFER,
-        splits_by_shard=True,
-        misreads=("::",),
+    "hf": LoaderSpec(
+        "hf_streaming", "parquet", BufferOptions, _PREFETCH | _BUFFER, _DATASETS, splits_by_shard=True, misreads=("::",)
     ),
-    "hf-map": BuiltIn("feedbench.actors.loaders.hf_map", "parquet", TorchOptions, _PREFETCH, misreads=("::",)),
-    "litdata": BuiltIn(
-        "feedbench.actors.loaders.lit_data",
+    "hf-map": LoaderSpec("hf_map", "parquet", TorchOptions, _PREFETCH, _DATASETS, misreads=("::",)),
+    "litdata": LoaderSpec(
+        "lit_data",
         "litdata",
         LitDataOptions,
         _PREFETCH,
+        {"litdata": "litdata"},
         splits_by_shard=True,
         uses_botocore=False,
         misreads_remote=_URL_MARKS,
     ),
-    "arrow": BuiltIn("feedbench.actors.loaders.arrow", "arrow", TorchOptions, _PREFETCH, local_only=True),
+    "arrow": LoaderSpec("arrow", "arrow", TorchOptions, _PREFETCH, {}, local_only=True),
 }
+LOADER_LIBRARIES = {name: module for spec in BUILT_IN.values() for name, module in spec.libraries.items()}
 DEFAULT_LOADERS = ("webdataset", "streaming", "ray")

@@ -8,6 +8,8 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from feedbench.actors.contracts.context import LoaderContext
+from feedbench.actors.contracts.manifest import Manifest
+from feedbench.actors.contracts.modality import FIELDS
 from feedbench.actors.loaders.partition import ShardRange, rank_sizes, stretches, worker_sizes
 
 
@@ -19,6 +21,18 @@ def worker_settings(ctx: LoaderContext) -> dict[str, Any]:
 def unchanged(value: Any) -> Any:
     """Picklable, unlike a lambda: the collate function for whole batches, or the transform for a user's own data."""
     return value
+
+
+def tar_decoder(manifest: Manifest) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """From the members of a sample in a prepared tar file to its fields."""
+    decoders: dict[str, Any] = {"text": bytes.decode, "label": int}
+    if manifest.tokenizer and manifest.seq_len:  # np.load would spend half the epoch on parsing the same header
+        kind, size = np.dtype(manifest.tokenizer.token_type), manifest.seq_len
+        decoders["tokens"] = lambda data: np.frombuffer(data, kind, size, len(data) - size * kind.itemsize).copy()
+    fields = [(name, FIELDS[name].tar_member, decoders.get(name, bytes)) for name in manifest.kind.fields]
+    return lambda members: (
+        {"id": int(members["__key__"])} | {name: decode(members[key]) for name, key, decode in fields}
+    )
 
 
 class ByShard(IterableDataset[Any]):
@@ -35,6 +49,10 @@ class ByShard(IterableDataset[Any]):
         self._epoch = multiprocessing.RawValue("q")  # shared, so that persistent workers see it change
         self.left_out = ctx.data.manifest.samples - sum(self._sizes)
 
+    @property
+    def epoch(self) -> int:
+        return self._epoch.value
+
     def set_epoch(self, epoch: int) -> None:
         self._epoch.value = epoch
 
@@ -46,7 +64,7 @@ class ByShard(IterableDataset[Any]):
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         sizes = worker_sizes(self._sizes[ctx.rank], workers, ctx.batch_size)
         start = sum(self._sizes[: ctx.rank]) + sum(sizes[:worker])
-        rng = np.random.default_rng([ctx.seed, self._epoch.value])
+        rng = np.random.default_rng([ctx.seed, self.epoch])
         order = (rng.permutation if ctx.shuffle else np.arange)(len(self._shard_samples))
         mine = stretches(self._shard_samples, order, start, start + sizes[worker])
         return self._read(mine, int(rng.integers(1 << 31)) + start) if mine else iter(())

@@ -1,6 +1,5 @@
 """What one rank does in one stage of a trial, in a process of its own."""
 
-import importlib
 import multiprocessing
 import os
 import random
@@ -19,6 +18,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext, declaration_of
 from feedbench.actors.contracts.manifest import Prepared
@@ -62,7 +62,7 @@ def pipeline_for(spec: TrialSpec) -> Pipeline:
         return Pipeline()
     if not spec.decode:
         return IdsOnly()
-    return importlib.import_module(spec.data.manifest.kind.import_name).pipeline(spec.data, spec.seq_len)
+    return modalities.shared_pipeline(spec.data, spec.seq_len)
 
 
 class Rank:

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
+from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.contracts.context import LoaderContext
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.measure.clocks import Clock, CudaClock, HostClock
 from feedbench.actors.runtime.process_group import Peers
+
+_map_nested = torch_compat.tensor_mapper()
 
 
 class NoStep:
@@ -103,7 +105,7 @@ class ModelStep(NoStep):
 
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
     """A tokenizer's batch is a mapping that torch would not look into."""
-    return tree_map_only(torch.Tensor, function, dict(batch) if isinstance(batch, Mapping) else batch)
+    return _map_nested(function, dict(batch) if isinstance(batch, Mapping) else batch)
 
 
 def _loss(output: Any) -> torch.Tensor:

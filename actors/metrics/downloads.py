@@ -2,25 +2,17 @@
 
 import os
 from pathlib import Path
-from typing import Any
+
+from feedbench.actors.compat import botocore
 
 
 class Downloads:
     """The count is a file in the trial's scratch folder, so all of a node's ranks and workers add to it."""
 
     def __init__(self, scratch: str) -> None:
-        from botocore import parsers
-
         self._file = Path(scratch, "bytes-fetched")
         descriptor = os.open(self._file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        parse = parsers.BaseRestParser._parse_non_payload_attrs  # which aiobotocore's parsers share
-
-        def counting(parser: Any, response: dict[str, Any], shape: Any, *rest: Any) -> Any:
-            if shape.name == "GetObjectOutput":
-                os.write(descriptor, f"{response['headers'].get('content-length', 0)}\n".encode())
-            return parse(parser, response, shape, *rest)
-
-        parsers.BaseRestParser._parse_non_payload_attrs = counting
+        botocore.on_download(lambda size: os.write(descriptor, f"{size}\n".encode()))
         self._counted = 0
 
     def since_last_asked(self) -> int:

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import psutil
 
+from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.health import Card, NodeFacts, TorchBuild
 from feedbench.actors.metrics.host import driver_cuda
@@ -19,13 +20,6 @@ from feedbench.actors.metrics.nvml import Gpus, visible_gpus
 from feedbench.actors.metrics.versions import versions
 
 _IMPORT_SECONDS = 100
-# In a process of its own, since the asker may live for the whole sweep. torch.cuda would list no kernels
-# just when it matters, which is when it cannot use the driver.
-_ASK_TORCH = """
-import json, torch
-kernels = torch._C._cuda_getArchFlags() if torch.version.cuda else ""
-print(json.dumps([torch.__version__, torch.version.cuda, (kernels or "").split()]))
-"""
 
 
 def gather_facts(paths: list[str], thorough: bool) -> NodeFacts:
@@ -59,7 +53,12 @@ def _nodes_environment() -> Mapping[str, str]:
 
 
 def _torch_build() -> TorchBuild | str:
-    command = [sys.executable, "-P", "-c", _ASK_TORCH]
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        torch_compat.PRINT_BUILD,
+    ]  # apart, since the asker may live for the whole sweep
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=_IMPORT_SECONDS)
     except subprocess.TimeoutExpired:

@@ -4,10 +4,11 @@ import platform
 from contextlib import suppress
 from importlib import metadata
 
+from feedbench.actors.loaders import LOADER_LIBRARIES
+
 LIBRARIES = (
-    *("feedbench", "ray", "torch", "torchvision", "torchdata", "transformers", "tokenizers", "webdataset"),
-    *("mosaicml-streaming", "datasets", "litdata", "pyarrow", "numpy", "pillow", "simplejpeg", "fsspec", "s3fs"),
-    "tiktoken",
+    *("feedbench", "torch", "torchvision", "transformers", "tokenizers", "tiktoken", *LOADER_LIBRARIES),
+    *("pyarrow", "numpy", "pillow", "simplejpeg", "fsspec", "s3fs"),
 )
 
 

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
+from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.modalities import decode
 from feedbench.actors.modalities.pipeline import Columns, Pipeline, Sample, rows_of
 
 SIDE = 224
 _AREA, _LOG_ASPECT = (0.08, 1.0), (math.log(3 / 4), math.log(4 / 3))  # the usual ranges for training on ImageNet
-_resize_into = torch.ops.aten._upsample_bilinear2d_aa.out  # what interpolate() calls, which takes no `out`
+_resize_into = torch_compat.resizer()
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 

@@ -6,17 +6,15 @@ Torch has no hooks for either, so the methods that fetch a batch and hand it ove
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.contracts.record import Fetching
 
 _MOST_WORKERS = 1024
@@ -100,24 +98,12 @@ class WorkerWatch:
 
         return timed
 
-    def _noting(self, process_data: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(iterator: Any, data: Any, worker: int, *rest: Any) -> Any:
-            if len(self.made) < iterator._num_workers:
-                self.made += [0] * (iterator._num_workers - len(self.made))
-                self.dataset = iterator._dataset
-            self.made[worker] += 1
-            self.last = worker
-            return process_data(iterator, data, worker, *rest)
+    def _note(self, dataset: Any, workers: int, worker: int) -> None:
+        if len(self.made) < workers:
+            self.made += [0] * (workers - len(self.made))
+            self.dataset = dataset
+        self.made[worker] += 1
+        self.last = worker
 
-        return noted
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for fetcher in (_IterableDatasetFetcher, _MapDatasetFetcher):
-                stack.enter_context(mock.patch.object(fetcher, "fetch", self._timing(fetcher.fetch)))
-            for kind in _BaseDataLoaderIter.__subclasses__():  # torch's own, and below its own base torchdata's
-                for owner in [kind] if hasattr(kind, "_process_data") else kind.__subclasses__():
-                    if method := vars(owner).get("_process_data"):
-                        stack.enter_context(mock.patch.object(owner, "_process_data", self._noting(method)))
-            yield
+    def watching(self) -> AbstractContextManager[None]:
+        return torch_compat.watching_dataloaders(self._timing, self._note)

@@ -8,7 +8,8 @@ from collections import defaultdict
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
+
+from feedbench.actors.compat import ray as ray_compat
 
 DRAIN_SECONDS = 30  # for other jobs' tasks to end
 
@@ -27,7 +28,7 @@ class CpuReserver:
         """Take each CPU as it comes free. Returns how many other jobs still hold after `patience` seconds."""
         deadline = time.monotonic() + patience
         while missing := self._missing(node_id, cpus):
-            if free := min(available_resources_per_node().get(node_id, {}).get("CPU", 0), missing):
+            if free := min(ray_compat.free("CPU").get(node_id, 0), missing):
                 group = ray.util.placement_group([{"CPU": free}], bundle_label_selector=[{"ray.io/node-id": node_id}])
                 if group.wait(2):
                     self._groups[node_id].append((group, free))

@@ -4,8 +4,6 @@ It has one thread and runs nobody's code, so it can always act. When its owner d
 closes, and it takes its children with it. multiprocessing's fork server cannot do that, and re-runs the main script.
 """
 
-import _posixshmem
-import atexit
 import faulthandler
 import gc
 import importlib
@@ -26,6 +24,7 @@ from typing import NoReturn
 
 import psutil
 
+from feedbench.actors.compat import cpython
 from feedbench.actors.runtime.messages import (
     COUNTERS,
     PHASE,
@@ -74,9 +73,9 @@ class Child:
             os.dup2(self._log.fileno(), 2)
             faulthandler.enable()
             faulthandler.register(signal.SIGUSR1)
-            atexit._clear()
+            cpython.forget_exit_functions()
             tempfile.tempdir = os.environ["TMPDIR"] = str(self._scratch)
-            self._note_shared_memory()
+            cpython.on_new_shared_memory(self._note_shared_memory)
             from feedbench.actors.measure.rank import describe, run_rank
 
             try:
@@ -86,21 +85,13 @@ class Child:
                 pipe.send(Result(self.start.stage, self.start.rank, error=describe(error, self.start)))
                 time.sleep(3600)  # until stopped: leaving would make the other ranks fail too, and hide the cause
             gc.collect()
-            atexit._run_exitfuncs()
+            cpython.run_exit_functions()
         finally:
             os._exit(0)
 
-    def _note_shared_memory(self) -> None:
+    def _note_shared_memory(self, name: str, inode: int) -> None:
         """MosaicML, for one, leaves named shared memory behind when it is killed."""
-        create = _posixshmem.shm_open
-
-        def noting(name: str, flags: int, mode: int = 0o777) -> int:
-            descriptor = create(name, flags, mode)
-            if flags & os.O_CREAT:
-                os.write(self._shared_memory.fileno(), f"{name} {os.fstat(descriptor).st_ino}\n".encode())
-            return descriptor
-
-        _posixshmem.shm_open = noting
+        os.write(self._shared_memory.fileno(), f"{name} {inode}\n".encode())
 
     def _has_ended(self) -> bool:
         if self._status is None:
@@ -166,9 +157,7 @@ class Child:
         with self._shared_memory as listing:
             listing.seek(0)
             for name, _, inode in (line.decode().rpartition(" ") for line in listing):
-                with suppress(OSError), open(_posixshmem.shm_open(name, os.O_RDONLY, 0), "rb") as segment:
-                    if os.fstat(segment.fileno()).st_ino == int(inode):  # the name may be someone else's by now
-                        _posixshmem.shm_unlink(name)
+                cpython.remove_shared_memory(name, int(inode))
 
 
 def _bytes_in(folder: Path) -> int:

@@ -44,6 +44,7 @@ class NodeBroker:
         self._asking: set[str] = set()
         self._heard: dict[str, float] = {}  # when each trial last called
         self._messages: list[str] = []
+        self._parcels: dict[str, bytes] = {}
 
     def __repr__(self) -> str:
         return "node-broker"
@@ -95,6 +96,13 @@ class NodeBroker:
     async def silent_seconds(self, trial: str) -> float:
         now = time.monotonic()
         return 0 if trial in self._asking else now - self._heard.setdefault(trial, now)
+
+    async def keep(self, key: str, parcel: bytes) -> None:
+        """A Tune trial's config and results are stored, so its secrets and its bulk travel this way."""
+        self._parcels[key] = parcel
+
+    async def take(self, key: str) -> bytes | None:
+        return self._parcels.pop(key, None)
 
     # For the Train workers.
 

@@ -1,5 +1,6 @@
 """A rank's place among the others: its device, its process group, and the little that ranks tell each other."""
 
+import logging
 import os
 import socket
 import sys
@@ -71,15 +72,19 @@ class Peers:
 
 def share(make: Callable[[], Any]) -> Any:
     """Call `make` on rank 0, and return its result on every rank."""
-    if dist.get_world_size() == 1:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
         return make()
     first = dist.get_rank() == 0
     value = make() if first else None
-    uses_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    parcel: list[Any] = [cloudpickle.dumps(value) if first else None, uses_ray]
-    dist.broadcast_object_list(parcel, device=torch.device("cpu"))
-    if parcel[1] and not uses_ray:  # Ray's handles can only be opened in a process that has joined the cluster
+    parcel: list[Any] = [cloudpickle.dumps(value) if first else None, _ray_address()]
+    dist.broadcast_object_list(parcel)
+    if parcel[1] and not _ray_address():  # Ray's handles can only be opened in a process that has joined the cluster
         import ray
 
-        ray.init(log_to_driver=False)
+        ray.init(parcel[1], log_to_driver=False, logging_level=logging.ERROR)
     return value if first else cloudpickle.loads(parcel[0])
+
+
+def _ray_address() -> str | None:
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else None

@@ -35,6 +35,7 @@ class CellResult:
     findings: list[Finding] = field(default_factory=list)
     shuffle_score: float | None = None
     marks: list[str] = field(default_factory=list)
+    script: str | None = None  # where it lies, for a built-in loader
     # Set by the ranking.
     place: int | None = None
     tied: bool | None = None
@@ -79,6 +80,7 @@ class CellResult:
             "step": typical.step,
             "model": typical.model,
             "hardware": typical.hardware,
+            "script": self.script,
         }
 
 

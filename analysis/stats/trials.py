@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from feedbench.actors.contracts.record import TrialRecord
-from feedbench.actors.contracts.trial import Cell
+from feedbench.actors.contracts.trial import Cell, trial_name
 from feedbench.analysis.audit.audit import Audit, audit
 from feedbench.analysis.stats import resources
 from feedbench.analysis.stats.diagnosis import Diagnosis, diagnose
@@ -37,6 +37,10 @@ class TrialSummary:
     diagnosis: Diagnosis | None = None
     step_ms: list[float] = field(default_factory=list)
     over_time: dict[str, list[float | None]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return trial_name(self.cell, self.repeat, self.screening)
 
     @property
     def rate(self) -> float | None:

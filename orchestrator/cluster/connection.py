@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 
+from feedbench.actors.compat import ray as ray_compat
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.metrics.nvml import visible_gpus
 from feedbench.orchestrator.cluster.nodes import on_node, wait_for
@@ -32,7 +32,6 @@ _DRIVER_ENV = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # we resume from our own records
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
 }
 STAY_ON_THIS_MACHINE = {
@@ -54,7 +53,6 @@ _EMBEDDED_ENV = (
     }
 )
 _JOB_CONFIG, _HOOK = "RAY_JOB_CONFIG_JSON_ENV_VAR", "worker_process_setup_hook"
-_NEEDLESS_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 
 
 def is_embedded() -> bool:
@@ -70,21 +68,25 @@ def connect() -> Iterator[None]:
     """Ray is usable inside the block. What the block started is gone after it."""
     with ExitStack() as stack:
         embedded = is_embedded()
-        stack.enter_context(mock.patch.dict(os.environ, _DRIVER_ENV | (_EMBEDDED_ENV if embedded else {})))
+        stack.callback(_restore_environment, dict(os.environ))
+        os.environ.update(_DRIVER_ENV | (_EMBEDDED_ENV if embedded else {}))
         import ray
 
         if not ray.is_initialized():
             quiet = {"log_to_driver": False, "logging_level": logging.CRITICAL}
-            stack.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False))  # the raylet's too
-            # Ray would take SIGTERM over twice, to print a crash dump and then to exit with no results.
-            stack.enter_context(mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
-            stack.enter_context(mock.patch("ray._private.utils.set_sigterm_handler"))
+            ray_compat.keep_out_of_the_driver(stack)
             if embedded:
                 _start_embedded(stack, quiet)
             else:
                 _join(os.environ["RAY_ADDRESS"], quiet)
                 stack.callback(ray.shutdown)
         yield
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
 
 
 def _join(address: str, options: dict[str, Any]) -> None:
@@ -118,12 +120,9 @@ def _runtime_env() -> dict[str, Any]:
 
 def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     import ray
-    from ray._private import node, ray_constants
 
     # A token of its own keeps the machine's other users out, and leaves ~/.ray alone.
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-    (tokens := ray._raylet.AuthenticationTokenLoader.instance()).reset_cache()
-    stack.callback(tokens.reset_cache)
     # Not the usual temporary folder: on macOS its name is too long for a socket's.
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     os.makedirs(parent, exist_ok=True)
@@ -139,26 +138,17 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
                 if child not in earlier and child.name() == "raylet":
                     janitor.stdin.write(b"".join(b"%d\n" % process.pid for process in child.children()))
 
+    stack.enter_context(started := ExitStack())  # which must outlast the shutdown
     stack.callback(ray.shutdown)  # which returns while workers and agents are still leaving
     stack.callback(name_rays_processes)
-    stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
-    # Even without a dashboard Ray starts its server, which asks the clouds' metadata addresses, and an autoscaler.
-    # Nobody reads what the log monitor forwards, and with the dashboard's libraries "missing" none is imported.
-    with (
-        mock.patch.multiple(node.Node, **dict.fromkeys(_NEEDLESS_SERVICES, mock.DEFAULT)),
-        mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
-    ):
-        options["num_gpus"] = visible_gpus()  # Ray would count CUDA_VISIBLE_DEVICES=-1 as one
-        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, **options)
+    # Left to itself, Ray would count CUDA_VISIBLE_DEVICES=-1 as one GPU.
+    ray_compat.init_on_loopback(started, folder, num_gpus=visible_gpus(), **options)
     name_rays_processes()
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Within Ray's own folder, so that it goes with that even if the driver is killed."""
-    from ray._private import worker
-
-    parent = worker.global_worker.node.get_session_dir_path()
-    return tempfile.TemporaryDirectory(prefix="feedbench-", dir=parent, ignore_cleanup_errors=True)
+    return tempfile.TemporaryDirectory(prefix="feedbench-", dir=ray_compat.session_folder(), ignore_cleanup_errors=True)
 
 
 def for_ranks() -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from feedbench.actors.compat import ray as ray_compat
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.record import Hardware
 from feedbench.actors.metrics.facts import gather_facts
@@ -107,7 +108,7 @@ class NodePool:
         unheld = [node for node in self._candidates(up) if node.id not in {*self.samplers, *self._groups}]
         asked: dict[Node, Any] = {}
         if unheld and len(self.samplers) < self._wanted and self.reserver:
-            free_gpus, free_cpus = nodes.free("GPU"), nodes.free("CPU")
+            free_gpus, free_cpus = ray_compat.free("GPU"), ray_compat.free("CPU")
             unheld = [node for node in unheld if free_gpus.get(node.id, 0) >= node.gpus]
             unheld.sort(key=lambda node: -free_cpus.get(node.id, 0))
         for node in unheld:

@@ -40,13 +40,6 @@ def alive() -> list[Node]:
     return sorted(found, key=lambda node: (node.address, node.id))
 
 
-def free(resource: str) -> dict[str, float]:
-    """How much of a resource no task, actor or placement group holds, by node."""
-    from ray._private.state import available_resources_per_node
-
-    return {node_id: has.get(resource, 0) for node_id, has in available_resources_per_node().items()}
-
-
 def failure_on(error: Exception) -> str:
     """Why a call to a node brought no answer."""
     if missing := re.findall(r"(?:ModuleNotFoundError|ImportError): .*", str(error)):

@@ -3,27 +3,23 @@
 from typing import Any
 
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from feedbench.actors.compat import ray as ray_compat
 from feedbench.actors.runtime import train_worker
 from feedbench.orchestrator.cluster import connection
 from feedbench.orchestrator.cluster.nodes import Node
 
 
-class _Trainer(DataParallelTrainer):
-    """TorchTrainer would only add a process group among the workers, which their children could not use."""
-
-    def _create_default_callbacks(self) -> list[Any]:
-        needless = {"DatasetsCallback"}  # it starts an actor to deal out data sets, and the trainer is given none
-        # Without a dashboard to ask, the cleaner takes 12 s to stop, and an embedded Ray leaves it nothing to clean.
-        if connection.is_embedded():
-            needless.add("PlacementGroupCleanerCallback")
-        return [callback for callback in super()._create_default_callbacks() if type(callback).__name__ not in needless]
-
-
 def fit(node: Node, workers: int, config: dict[str, Any], name: str, scratch: str) -> None:
-    """Returns when the workers have been sent home."""
-    _Trainer(
+    """Returns when the workers have been sent home.
+
+    TorchTrainer would only add a process group among the workers, which their children could not use.
+    """
+    needless = {"DatasetsCallback"}  # it starts an actor to deal out data sets, and the trainer is given none
+    # Without a dashboard to ask, the cleaner takes 12 s to stop, and an embedded Ray leaves it nothing to clean.
+    if connection.is_embedded():
+        needless.add("PlacementGroupCleanerCallback")
+    ray_compat.trainer_without(needless)(
         train_worker.serve,
         train_loop_config=config,
         backend_config=train_worker.SharedGpusConfig(),

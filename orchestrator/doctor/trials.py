@@ -25,10 +25,7 @@ RunTrial = Callable[[TrialSpec], TrialRecord]
 
 
 def preload(model: str | None) -> list[str]:
-    for_model = (
-        ["feedbench.actors.modalities.models", *modalities.MODEL_IMPORTS[model], "torch._dynamo"] if model else []
-    )
-    return [_LOADERS, *for_model]
+    return [_LOADERS, *(modalities.model_preload(model, trains=True) if model else ())]
 
 
 def _spec(name: str, loader: str, ranks: int, options: dict[str, Any], **more: Any) -> TrialSpec:

@@ -14,7 +14,7 @@ from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.secrets import without_secrets
 from feedbench.actors.contracts.trial import Cell
-from feedbench.actors.loaders import BUILT_IN
+from feedbench.actors.loaders import BUILT_IN, TorchOptions
 from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster.capacity import Capacity
 from feedbench.orchestrator.plan import options
@@ -143,7 +143,7 @@ class Grid:
 
 def _idle_without_workers(loader: str, chosen: dict[str, Any], first: dict[str, Any]) -> bool:
     """Whether a setting differs from another only in what has no effect at 0 workers."""
-    return loader in BUILT_IN and any(chosen.get(k) != first.get(k) for k in ("prefetch_factor", "persistent_workers"))
+    return loader in BUILT_IN and any(chosen.get(k) != first.get(k) for k in TorchOptions.model_fields)
 
 
 def _slugs(labels: list[str]) -> dict[str, str]:

@@ -130,8 +130,8 @@ class Plan:
                 if "text" in data.manifest.kind.fields and not self.transform and not storage.is_remote(data.folder):
                     modules.append(f"{MODALITIES['text'].import_name}:load:{data.tokenizer_file}")
         for model in filter(None, (self.model(dataset, on_gpu) for dataset in self.data)):
-            modules += ["feedbench.actors.modalities.models", *modalities.MODEL_IMPORTS.get(model.label, ())]
-        return modules + ["torch._dynamo"] * (self.step.kind == "train")  # which the optimiser imports
+            modules += modalities.model_preload(model.label, self.step.kind == "train")
+        return modules
 
     def _users_code(self) -> list[Reference]:
         own = [reference for label, reference in self.loaders.items() if label not in BUILT_IN]

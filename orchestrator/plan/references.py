@@ -14,6 +14,7 @@ from typing import Any
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import label_of
 from feedbench.actors.contracts.reference import Reference
+from feedbench.actors.loaders import LOADER_LIBRARIES
 
 _IMPORTS_RAY = re.compile(rb"^\s*(import|from)\s+ray\b", re.MULTILINE)
 
@@ -95,7 +96,7 @@ def libraries_of(reference: Reference) -> list[str]:
     Not where the file sets environment variables, which the libraries may read as they are imported.
     """
     content = _content(reference)
-    heavy = ("torchvision", "webdataset", "streaming", "litdata", "datasets", "transformers", "ray", "torchdata")
+    heavy = ("torchvision", "transformers", *LOADER_LIBRARIES.values())
     named = re.findall(rb"^(?:import|from)\s+([\w.]+)", content, re.MULTILINE) if b"environ[" not in content else []
     folder = os.path.dirname(reference.source) if os.path.isabs(reference.source) else os.getcwd()
     own = {name for name in heavy if importlib.machinery.PathFinder.find_spec(name, [folder, os.getcwd()])}

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from feedbench.actors.compat import ray as ray_compat
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.settings import DEFAULT_NODE_TIMEOUT
@@ -104,7 +105,7 @@ def _nodes_with_free_cpus(node_timeout: float | None) -> list[Node]:
     demand, began, told = Demand(cpus=1, gpus=0), time.monotonic(), False
     try:
         while True:
-            up, free = nodes.alive(), nodes.free("CPU")
+            up, free = nodes.alive(), ray_compat.free("CPU")
             with_cpus = [node for node in up if node.cpus]
             if found := [node for node in with_cpus if free.get(node.id, 0) >= 1]:
                 return found

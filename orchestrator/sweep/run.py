@@ -1,6 +1,6 @@
 """`run`, `audit` and `tune`: plan, keep the record, run the trials, and give back the results."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -9,9 +9,17 @@ from typing import Any
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Command, Job
-from feedbench.actors.contracts.record import DatasetInfo, Hardware, RunRecord, TrialRecord, load_trial, save_trial
+from feedbench.actors.contracts.record import (
+    DatasetInfo,
+    Hardware,
+    RunRecord,
+    load_trial,
+    save_trial,
+    script_name,
+)
 from feedbench.actors.contracts.secrets import redact
-from feedbench.actors.contracts.trial import Cell, TrialSpec, trial_name
+from feedbench.actors.contracts.trial import Cell, TrialSpec
+from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.metrics.versions import versions
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.trials import TrialSummary, summarise
@@ -27,6 +35,7 @@ from feedbench.orchestrator.sweep import run_folder
 from feedbench.orchestrator.sweep.data_guard import DataGuard
 from feedbench.orchestrator.sweep.local_ranks import local_ranks
 from feedbench.orchestrator.sweep.resuming import run_to_resume
+from feedbench.orchestrator.sweep.scripts import script
 from feedbench.orchestrator.sweep.search import tuning_schedule
 from feedbench.orchestrator.sweep.stopping import Interrupted, sigterm_as_ctrl_c
 
@@ -100,6 +109,7 @@ class Run:
         self.trials = (
             [trial for trial in run_folder.load_trials(self.folder) if not trial.unfinished] if earlier else []
         )
+        self._files = set(storage.children(self.folder) if earlier else ())
         self.on_gpu = False
         self.stopped = False  # for a cause that further trials would meet too
         self._guard, self._resume_command = guard, resume_command
@@ -183,7 +193,7 @@ class Run:
         if plan.capacity.gpus and not self.on_gpu:
             plan.note("Ray lists GPUs on the nodes, but they have no NVIDIA driver, so the ranks ran on their CPUs.")
         pool.start(max(ranks // needed for ranks, needed in shapes), plan.preload(self.on_gpu))
-        from feedbench.orchestrator.sweep.tune import sweep
+        from feedbench.orchestrator.sweep.tune import sweep  # while the workers start
 
         self._open(hardware)
         at_once = max(min(plan.capacity.most_nodes // min(nodes), len(nodes)), 1)
@@ -192,14 +202,15 @@ class Run:
         with self._live:
             tunes = plan.command == "tune"
             schedule = tuning_schedule(plan, self.on_gpu, at_once) if tunes else _all_at_once(self._specs())
-            sweep(schedule, SweepContext(pool.broker, pool.reserver, patience), self.folder, plan.data, at_once, self)
+            stack.callback(self._try_writing, run_folder.keep_experiment, experiment := f"{scratch}/tune", self.folder)
+            sweep(schedule, SweepContext(pool.broker, pool.reserver, patience), plan.data, at_once, self, experiment)
 
     def started(self, spec: TrialSpec) -> None:
         self._live.specs[spec.name] = spec
 
-    def ended(self, spec: TrialSpec, unrecorded: str | None) -> TrialSummary:
-        self._live.end(spec.name)
-        trial = self._add(self._collect(spec, unrecorded))
+    def ended(self, trial: TrialSummary) -> TrialSummary:
+        self._live.end(trial.name)
+        trial = self._add(trial)
         cause = self._common_cause.add(trial)
         if cause and not self.stopped and len(self.trials) != self._total:
             self.stopped = True
@@ -208,19 +219,12 @@ class Run:
                 self._excuse(failed, failed.error or cause)
         return trial
 
-    def _collect(self, spec: TrialSpec, unrecorded: str | None) -> TrialSummary:
-        try:
-            if not unrecorded:
-                return summarise(load_trial(self.folder, spec.name))
-        except UsageError as error:
-            unrecorded = f"its record could not be read: {error}"
-        record = TrialRecord.of(spec, 0, error=spec.redact(unrecorded), unfinished=True)
-        with suppress(Exception):  # the same cause, most likely
-            save_trial(self.folder, record)
-        return summarise(record)
-
     def _add(self, trial: TrialSummary) -> TrialSummary:
         self.trials.append(trial)
+        if trial.cell.loader in BUILT_IN and (name := script_name(trial.cell)) not in self._files:
+            with suppress(OSError, UsageError):  # the trial's record has met the same fault, and says so
+                storage.write(f"{self.folder}/{name}", script(self.plan.spec(trial.cell, 0, self.on_gpu)))
+                self._files.add(name)
         if cause := self._guard.replaced(trial.cell.dataset):
             self.stopped, trial = True, self._excuse(trial, cause)
         speed = trial.figures.get("samples_per_sec")
@@ -239,7 +243,7 @@ class Run:
         """What went wrong was not the cell's doing: the trial counts for nothing, and --resume runs it again."""
         verdict = {"error": redact(cause), "unfinished": True}
         with suppress(Exception):  # where the records are what is out of reach, the table still says it
-            record = load_trial(self.folder, trial_name(trial.cell, trial.repeat, trial.screening))
+            record = load_trial(self.folder, trial.name)
             save_trial(self.folder, record.model_copy(update=verdict))
         place = next(place for place, other in enumerate(self.trials) if other is trial)
         self.trials[place] = replace(trial, error=redact(cause), unfinished=True)
@@ -247,15 +251,15 @@ class Run:
 
     def finish(self, stack: ExitStack) -> Results:
         assert self.record
-        results = Results(self.folder, self.record, self.trials)
-        stack.callback(self._write_derived, results)
+        results = Results(self.folder, self.record, self.trials, self._files)
+        stack.callback(self._try_writing, run_folder.write_derived, self._output_dir, results)
         return results
 
-    def _write_derived(self, results: Results) -> None:
+    def _try_writing(self, write: Callable[..., None], *arguments: Any) -> None:
         try:
-            run_folder.write_derived(self._output_dir, results)
+            write(*arguments)
         except Exception as error:  # a full disk or a store that has gone must not cost the user the results too
-            note(f"The report and the per-epoch files could not be written to {self._output_dir}: {error}")
+            note(f"The report and the other derived files could not all be written to {self._output_dir}: {error}")
 
 
 def _all_at_once(specs: list[TrialSpec]) -> Any:

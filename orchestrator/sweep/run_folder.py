@@ -3,7 +3,10 @@
 import json
 import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
@@ -59,15 +62,25 @@ def load_trials(folder: str) -> list[TrialSummary]:
 
 
 def load_results(folder: str) -> Results:
-    return Results(folder, load_run(folder), load_trials(folder))
+    return Results(folder, load_run(folder), load_trials(folder), storage.children(folder))
+
+
+def keep_experiment(scratch: str, folder: str) -> None:
+    """Ray Tune's own account of the trials. Each --resume adds one."""
+    taken = storage.children(folder)
+    name = next(name for number in count(1) if (name := "tune" if number == 1 else f"tune-{number}") not in taken)
+    files = [path for path in Path(scratch).rglob("*") if path.is_file()]
+    with ThreadPoolExecutor(16) as pool:
+        list(
+            pool.map(
+                lambda path: storage.write(f"{folder}/{name}/{path.relative_to(scratch)}", path.read_bytes()), files
+            )
+        )
 
 
 def write_derived(output_dir: str, results: Results) -> None:
     """The report, and each cell's latest result under the names that llm-data-bench gave them."""
     storage.write(f"{results.folder}/{REPORT_FILE}", page.render(results))
-    for advice in results.advice:
-        if advice.script:
-            storage.write(f"{results.folder}/{advice.cell}.py", advice.script)
     if results.run.command != "run":
         return
     earlier = storage.children(output_dir)

@@ -3,33 +3,34 @@
 import contextlib
 import io
 import logging
+import os
+import pickle
 import warnings
 from collections import deque
 from collections.abc import Generator
 from typing import Any, Protocol
 
-import cloudpickle
 import ray
 from ray import tune
+from ray.tune.logger import JsonLoggerCallback
 from ray.tune.search import Searcher
 
 from feedbench.actors.contracts.trial import TrialSpec
-from feedbench.actors.runtime.trainable import TuneTrial
 from feedbench.actors.runtime.trial_task import SweepContext
 from feedbench.analysis.stats.trials import TrialSummary
-from feedbench.orchestrator.cluster import connection
+from feedbench.orchestrator.sweep.trainable import TuneTrial, unrecorded
 
 # Yields the trials of a round, which may run side by side, and is sent their results.
 Schedule = Generator[list[TrialSpec], list[TrialSummary], None]
 
 
 class Watcher(Protocol):
+    folder: str
     stopped: bool  # no further trial is to begin
 
     def started(self, spec: TrialSpec) -> None: ...
 
-    def ended(self, spec: TrialSpec, unrecorded: str | None) -> TrialSummary:
-        """`unrecorded` is why the trial has no record, if it has none."""
+    def ended(self, trial: TrialSummary) -> TrialSummary: ...
 
 
 class _Rounds(Searcher):
@@ -59,46 +60,54 @@ class _Rounds(Searcher):
             self._results = []
         spec = self._running[trial_id] = self._waiting.popleft()
         self._watcher.started(spec)
-        # The manifest is large and the same for many trials, so it travels once.
-        return {"name": spec.name, "spec": cloudpickle.dumps(spec.model_copy(update={"data": None}))}
+        light = spec.model_copy(update={"data": None})  # the manifest is large, and travels once for all trials
+        self._ask(self._context.broker.keep.remote(f"spec {spec.name}", pickle.dumps(light)))
+        return spec.cell.model_dump() | {"name": spec.name, "repeat": spec.repeat, "screening": spec.screening}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        unrecorded = result["unrecorded"] if result else "its Ray Tune actor was killed"
-        spec = self._running.pop(trial_id)
-        if unrecorded:  # it may still hold its nodes
-            self._context.broker.release.remote(spec.name)
-        self._results.append(self._watcher.ended(spec, unrecorded))
+        spec, broker = self._running.pop(trial_id), self._context.broker
+        if parcel := self._ask(broker.take.remote(f"summary {spec.name}")):
+            summary = pickle.loads(parcel)
+        else:
+            broker.release.remote(spec.name)
+            summary = unrecorded(spec, "one of the sweep's own Ray actors was killed", self._watcher.folder)
+        self._results.append(self._watcher.ended(summary))
+
+    def _ask(self, call: Any) -> Any:
+        try:
+            return ray.get(call)
+        except ray.exceptions.RayActorError:  # without the broker no trial can run
+            self._watcher.stopped = True
 
     def save(self, checkpoint_path: str) -> None:
         pass
 
 
 def sweep(
-    schedule: Schedule, context: SweepContext, run_folder: str, data: dict[str, Any], at_once: int, watcher: Watcher
+    schedule: Schedule, context: SweepContext, data: dict[str, Any], at_once: int, watcher: Watcher, experiment: str
 ) -> None:
+    """Tune keeps its state and results in the local folder `experiment`."""
     # A trial only waits for others, so it takes no CPU: on a small machine the ranks would wait for that forever.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     bundle = tune.PlacementGroupFactory([{"CPU": 0, "memory": 1 << 20}], bundle_label_selector=[here])
-    trainable = tune.with_resources(
-        tune.with_parameters(TuneTrial, context=context, run_folder=run_folder, data=data), bundle
-    )
+    trainable = tune.with_parameters(TuneTrial, context=context, run_folder=watcher.folder, data=data)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    with (
-        connection.scratch_folder() as scratch,
-        contextlib.redirect_stdout(io.StringIO()),
-        warnings.catch_warnings(action="ignore"),
-    ):
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         tune.Tuner(
-            trainable,
+            tune.with_resources(trainable, bundle),
             tune_config=tune.TuneConfig(
                 search_alg=_Rounds(schedule, watcher, context),
                 num_samples=-1,
                 max_concurrent_trials=at_once,
                 reuse_actors=True,
                 trial_name_creator=lambda trial: trial.config["name"],
-                trial_dirname_creator=lambda trial: trial.trial_id,
+                trial_dirname_creator=lambda trial: trial.config["name"],
             ),
             run_config=tune.RunConfig(
-                storage_path=scratch, verbose=0, checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False)
+                name=os.path.basename(experiment),
+                storage_path=os.path.dirname(experiment),
+                verbose=0,
+                callbacks=[JsonLoggerCallback()],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()

@@ -104,7 +104,10 @@ def holding(folder, **more):
     return "python", "jobs/benchmark.py", folder / "job.yaml"
 
 
-def test_prepare_and_a_sweep_through_ray_job_submit(cluster, project, tokenizer, tmp_path):
+@pytest.fixture(scope="module")
+def swept(cluster, project, tokenizer, tmp_path_factory):
+    """The records of a prepare and a sweep."""
+    tmp_path = tmp_path_factory.mktemp("corpus")
     documents = write_jsonl(tmp_path / "corpus.jsonl", (ROOT / "README.md").read_text().splitlines() * 50)
     prepare = "python", "jobs/prepare_dataset.py", "--formats", "parquet", "webdataset", "--shards", 16
     output = finish(cluster.submit(*prepare, "--input", documents, "--tokenizer", tokenizer, folder=project))
@@ -112,7 +115,11 @@ def test_prepare_and_a_sweep_through_ray_job_submit(cluster, project, tokenizer,
     grid = "--loader", "webdataset", "ray", "--ranks", 2, 4, "--num-workers", 1, "--step", "sleep:20"
     finish(cluster.submit("python", "jobs/benchmark.py", *grid, "--smoke-test", "--max-batches", 10, folder=project))
 
-    records = trials(cluster.home / "feedbench/results/raw")  # a relative path left the job's temporary copy
+    return trials(cluster.home / "feedbench/results/raw")  # a relative path left the job's temporary copy
+
+
+def test_prepare_and_a_sweep_through_ray_job_submit(cluster, swept):
+    records = swept
     assert [(record.error, record.foreign_cpus) for record in records] == [(None, 0)] * 4
     assert {frozenset(places(r)) for r in records if r.cell.ranks == 4} == {frozenset(WORKERS)}
     assert [len(places(r)) for r in records if r.cell.ranks == 2] == [1, 1]
@@ -134,7 +141,7 @@ def test_prepare_and_a_sweep_through_ray_job_submit(cluster, project, tokenizer,
 
 
 @needs_browser
-def test_the_dashboard_lists_trials_by_name(cluster):
+def test_the_dashboard_lists_trials_by_name(cluster, swept):
     job = next(task["job_id"] for task in state(cluster, "tasks") if task["name"].startswith("webdataset-text"))
     with chromium(1500) as browser:
         browser.execute_cdp_cmd("Network.enable", {})

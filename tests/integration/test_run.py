@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import by_function, cli, kinds, marked_processes, own, until
+from support import by_function, cli, in_memory, kinds, marked_processes, own, until
 
 import feedbench
 from feedbench.actors.contracts.record import finished_trials, load_trial
@@ -118,6 +118,25 @@ def test_a_stopped_run_leaves_no_process_and_resumes_what_is_unfinished(tmp_path
         assert (len(cell["repeats"]), len(list(tmp_path.glob("began-*"))), os.listdir(run.parent)) == (2, 3, [run.name])
 
 
+def assert_tune_agrees(results):
+    from ray import tune
+
+    from feedbench.orchestrator.sweep.trainable import TuneTrial
+
+    experiment = f"{results.folder}/tune"
+    grid = {each.config["loader"]: each for each in tune.ResultGrid(tune.ExperimentAnalysis(experiment))}
+    assert len(tune.Tuner.restore(experiment, TuneTrial).get_results()) == len(grid) == len(results.cells)
+    for cell in results.cells:
+        trial = grid[cell["loader"]]
+        assert {axis: cell[axis] for axis in ("batch_size", "ranks", "options")}.items() <= trial.config.items()
+        if cell["error"]:
+            assert cell["error"] in str(trial.error)
+        else:
+            assert {
+                key: cell[key] for key in ("samples_per_sec", "data_stall_pct", "verdict")
+            }.items() <= trial.metrics.items()
+
+
 @pytest.mark.usefixtures("ray_here")
 class TestOnOneRay:
     def run(self, names, **settings):
@@ -142,6 +161,7 @@ class TestOnOneRay:
         assert (cells["sound"]["verdict"], kinds(cells["uneven"])) == ("pass", {"uneven_ranks": "fail"})
         assert [cell["loader"] for cell in results.cells if cell["recommended"]] == [own("sound")]
         assert not list(Path("/dev/shm").glob("feedbench-test-*"))
+        assert_tune_agrees(results)
         assert sorted(path.name for path in Path("results/raw").glob("*.json")) == [
             f"planted-{name}_own_bs8_w2_ranks2_epoch0.json" for name in ("sound", "uneven")
         ]
@@ -187,7 +207,7 @@ class TestOnOneRay:
         assert [cell["verdict"] for cell in results.cells] == ["pass"] * 3
         assert hf["options"] == {"prefetch_factor": 3, "persistent_workers": True, "shuffle_buffer": 1000}
         assert small["shuffle_score"] < 0.3 < 0.7 < large["shuffle_score"]
-        assert hf["resident_fraction"] < 0.5 or "The cache was not cold" in " ".join(results.notes)
+        assert (hf["resident_fraction"] > 0.5, "was not cold" in " ".join(results.notes)) == (in_memory(data_dir),) * 2
         assert hf["diagnosis"]["cold_samples_per_sec"] > 0 < hf["diagnosis"]["loader_alone_samples_per_sec"]
         assert Path("results/raw/webdataset_text_bs8_w1_shuffle_buffer=200_epoch1.json").exists()
 

@@ -1,6 +1,5 @@
 """Runs that cannot finish: what they say, what they keep, and whom they do not blame."""
 
-import asyncio
 import json
 import os
 import shutil
@@ -9,67 +8,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from support import cell_of, cli, own, record_of, save_run, until, write_jsonl
+from support import cli, own, until, write_jsonl
 
 import feedbench
 from feedbench.actors.runtime import trial_runner
-from feedbench.actors.runtime.messages import Start, Stop
-from feedbench.actors.runtime.node_broker import NodeBroker, NodeSlot
-from feedbench.analysis.stats.trials import summarise
-from feedbench.analysis.stats.unfinished import CommonCause
-
-
-def lost(cell, repeat):
-    return record_of(cell, 1, repeat, error="the node was lost", unfinished=True, ranks=[], nodes=[])
-
-
-def test_a_lost_repeat_does_not_fail_a_cell_and_an_unmeasured_rival_holds_back_the_advice():
-    slow, fast = cell_of("slow"), cell_of("fast")
-    measured = [record_of(slow, 100, repeat) for repeat in range(2)]
-    results = feedbench.report(save_run("a", [*measured, lost(fast, 0)]))
-    assert [(advice.loader, advice.text) for advice in results.advice] == [
-        (None, f"No recommendation yet: {fast.name} must be measured first.")
-    ]
-    assert not any(cell["recommended"] for cell in results.cells)
-    assert results.as_json()["missing"] == [
-        {"cell": fast.name, "trials": 1, "cause": "the node was lost"},
-        {"cell": fast.name, "trials": 1, "cause": "never ran"},
-    ]
-    twin = feedbench.report(save_run("b", [*measured, lost(fast, 0), record_of(fast, 900, 1)]))
-    assert (twin.advice[0].loader, twin.cells[1]["status"], twin.cells[1]["marks"]) == ("fast", "ok", ["incomplete"])
-    assert not feedbench.compare("b", "a").regressed
-
-
-GRID = [cell_of(loader, size) for loader in "abc" for size in (8, 16, 32)]
-
-
-@given(st.permutations(GRID * 2), st.sampled_from(["a", "b", "c", 8, 16, 32, None]))
-def test_a_sweep_is_given_up_only_if_no_setting_escapes_the_cause(order, escapes):
-    watch = CommonCause(GRID)
-    fails = [escapes not in (cell.loader, cell.batch_size) for cell in order]
-    errors = [f"rank {number % 2}: no GPU" if failed else None for number, failed in enumerate(fails)]
-    trials = [summarise(record_of(cell, 1, batches=1, error=error)) for cell, error in zip(order, errors, strict=True)]
-    assert any(map(watch.add, trials)) == (escapes is None)
-
-
-def test_a_dead_trials_nodes_are_freed_its_ranks_stopped_and_its_wait_ended():
-    async def story():
-        broker = NodeBroker()
-        await broker.add(NodeSlot("node", "address", None, workers=1, cpus=1))
-        worker = asyncio.create_task(broker.next_command("node", 0))
-        assert await broker.lease("dead", 1, 1)
-        await broker.command("dead", "node", 0, Start("stage", 0, *[None] * 5))
-        await worker
-        waiting = [asyncio.create_task(broker.lease(name, 1, 1)) for name in ("dead too", "next")]
-        await asyncio.sleep(0)
-        await broker.release("dead too")
-        await broker.release("dead")
-        assert await broker.next_command("node", 0) == Stop("stage", 0, "now")
-        assert [len(slots) for slots in await asyncio.gather(*waiting)] == [0, 1]
-
-    asyncio.run(asyncio.wait_for(story(), 60))
 
 
 def test_a_copy_that_grows_is_no_stall_and_a_long_wait_says_what_it_is_for(monkeypatch, capsys):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
-from support import cell_of, hardware, record_of
+from support import cell_of, hardware, in_memory, record_of
 
 from feedbench.actors.contracts.record import GpuSample, NodeRecord, Usage
 from feedbench.actors.metrics import host, page_cache
@@ -77,9 +77,9 @@ def test_only_the_trials_own_gpu_within_the_epoch_counts():
 
 def test_the_page_cache_is_emptied_warmed_and_measured():
     Path("file").write_bytes(os.urandom(8 << 20))
-    page_cache.empty(["file"])
-    if page_cache.resident_fraction(["file"]) == 1:
+    if in_memory("file"):
         pytest.skip("this file system keeps its files in memory")
+    page_cache.empty(["file"])
     assert page_cache.resident_fraction(["file"]) < 0.05
     page_cache.warm(["file"])
     assert page_cache.resident_fraction(["file"]) == 1

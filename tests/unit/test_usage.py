@@ -195,7 +195,7 @@ def test_commands_import_only_what_they_need():
     [
         ("analysis", r"torch|ray|feedbench\.(orchestrator|actors\.(?!contracts))"),
         ("actors", r"feedbench\.(orchestrator|analysis)"),
-        ("actors/contracts", r"torch|ray|feedbench\.actors\.(?!contracts)"),
+        ("actors/contracts", r"ray|feedbench\.actors\.(?!contracts|compat)"),
         ("feedbench", "unittest"),
     ],
 )

@@ -12,6 +12,8 @@ import numpy as np
 import psutil
 import torch
 
+from feedbench.actors.compat import torch as torch_compat
+
 _FLAG_BYTES = 64  # the first byte says whether the segment is lent out; the rest keeps the content aligned
 
 Place = tuple[int, str, int]  # a worker's process, a column, a slot
@@ -50,7 +52,7 @@ class ShmPool:
         if slot is None:  # if the loop holds them all, the one that is replaced lives on there
             self._turn += 1
             slot = free[0] if free else self._turn % len(self._slots)
-            segment = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+            segment = torch.empty(0, dtype=torch.uint8).set_(torch_compat.new_shared_storage(size))
             self._slots[slot] = segment.numpy()
         self._slots[slot][0] = 1
         np.ndarray(array.shape, array.dtype, self._slots[slot], _FLAG_BYTES)[...] = array

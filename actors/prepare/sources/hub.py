@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
-from unittest import mock
 
+from feedbench.actors.compat import datasets as datasets_compat
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.prepare.pieces import BadSample, FieldSpec, File, FileRange, Rows
@@ -43,18 +43,17 @@ def find(text: str, wanted: FieldSpec, piece_bytes: int) -> tuple[list[File], li
     datasets.disable_progress_bars()
     try:
         revision = HfApi().dataset_info(match["repo"]).sha
-        with mock.patch.object(datasets.config, "USE_PARQUET_EXPORT", False):  # it asks a second host, beside the hub
-            builder = datasets.load_dataset_builder(match["repo"], match["config"] or None, revision=revision)
+        builder = datasets_compat.hub_builder(match["repo"], match["config"] or None, revision)
         dataset = builder.as_streaming_dataset(match["split"] or "train")
-        whole = _Shard(dataset._ex_iterable, dataset.features)
+        whole = _Shard(datasets_compat.examples_of(dataset), dataset.features)
         if builder.name == "imagefolder":  # its rows only name their images, so tasks can share out the fetching
-            _mend_image_folder(whole.examples.kwargs)
+            datasets_compat.mend_image_folder(whole.examples)
             rows = _rows(whole, wanted)
             runs = iter(lambda: list(islice(rows, _IMAGES_IN_A_PART)), [])
             parts = [FileRange(read, text, piece_bytes, extra=run, continues=i > 0) for i, run in enumerate(runs)]
         else:
             builder.config.data_files = None  # or each shard would carry the names of all to its task
-            shards = (whole._replace(examples=examples) for examples in _single_shards(whole.examples))
+            shards = (whole._replace(examples=examples) for examples in datasets_compat.single_shards(whole.examples))
             parts = [FileRange(read, f"{text} shard {i}", piece_bytes, extra=shard) for i, shard in enumerate(shards)]
     except Exception as error:
         raise UsageError(
@@ -62,22 +61,6 @@ def find(text: str, wanted: FieldSpec, piece_bytes: int) -> tuple[list[File], li
             "A data set is named owner/name, or owner/name:config:split."
         ) from error
     return [File(text, 0, str(revision))], parts
-
-
-def _mend_image_folder(found: dict[str, Any]) -> None:
-    # A set, whose order would differ in each process.
-    found["metadata_files"] = sorted(found["metadata_files"], key=str)
-    # Given a zip's own path, the library labels its images by the zip's folder instead of by theirs.
-    found["files"] = tuple((None if inside else path, inside, files) for path, inside, files in found["files"])
-
-
-def _single_shards(examples: Any) -> Iterator[Any]:
-    """By halving, since taking out one shard costs as much as listing them all."""
-    if examples.num_shards == 1:
-        yield examples
-        return
-    for half in range(2):
-        yield from _single_shards(examples.shard_data_sources(2, half))
 
 
 def _rows(shard: _Shard, wanted: FieldSpec) -> Iterator[dict[str, Any]]:

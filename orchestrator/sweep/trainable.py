@@ -1,20 +1,34 @@
-"""The Ray Tune trial."""
+"""The Ray Tune trial: one repeat of one cell."""
 
+import pickle
+from contextlib import suppress
 from typing import Any
 
-import cloudpickle
 import ray
 from ray import tune
 
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.record import TrialRecord, load_trial, save_trial
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.runtime.trial_runner import TrialFailed
 from feedbench.actors.runtime.trial_task import SweepContext, run_trial
+from feedbench.analysis.stats.trials import TrialSummary, summarise
 
 _SILENT_SECONDS = 120  # beyond --stall-timeout, for the record to be stored
 
 
+def unrecorded(spec: TrialSpec, cause: str, run_folder: str) -> TrialSummary:
+    """For a trial that left no record of its own."""
+    record = TrialRecord.of(spec, 0, error=spec.redact(cause), unfinished=True)
+    with suppress(Exception):  # the same cause, most likely
+        save_trial(run_folder, record)
+    return summarise(record)
+
+
 class TuneTrial(tune.Trainable):
     """Its actor is reused, so the work is a task under the trial's name: that is what the dashboard lists."""
+
+    _error: str | None = None
 
     def setup(self, config: dict[str, Any], context: SweepContext, run_folder: str, data: dict[str, Any]) -> None:
         self._context, self._run_folder, self._data = context, run_folder, data
@@ -22,12 +36,34 @@ class TuneTrial(tune.Trainable):
         self._task = ray.remote(num_cpus=0, max_retries=0, label_selector=here)(run_trial)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._error = None
         return True
 
     def step(self) -> dict[str, Any]:
-        spec = cloudpickle.loads(self.config["spec"])
+        if self._error:  # a step later, since Tune's tools show a trial's config only with a result
+            raise TrialFailed(self._error)
+        broker, name = self._context.broker, self.config["name"]
+        spec = pickle.loads(ray.get(broker.take.remote(f"spec {name}")))
         spec = spec.model_copy(update={"data": self._data[spec.cell.dataset]})
-        return {"done": True, "unrecorded": self._run(spec)}
+        try:
+            cause = self._run(spec)
+        finally:  # its task may have died holding the nodes
+            broker.release.remote(name)
+        summary = unrecorded(spec, cause, self._run_folder) if cause else self._summarise(spec)
+        ray.get(broker.keep.remote(f"summary {name}", pickle.dumps(summary)))
+        self._error = summary.error
+        return {
+            "done": not summary.error,
+            **summary.figures,
+            "verdict": summary.audit.verdict,
+            "shuffle_score": summary.audit.shuffle_score,
+        }
+
+    def _summarise(self, spec: TrialSpec) -> TrialSummary:
+        try:
+            return summarise(load_trial(self._run_folder, spec.name))
+        except UsageError as error:
+            return unrecorded(spec, f"its record could not be read: {error}", self._run_folder)
 
     def _run(self, spec: TrialSpec) -> str | None:
         """Why the trial left no record, if it left none."""

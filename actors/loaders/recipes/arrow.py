@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from feedbench.actors.contracts.context import LoaderContext
-from feedbench.actors.loaders.arrow_loader.loader import ArrowLoader
-from feedbench.actors.loaders.common import worker_settings
+from feedbench import ArrowLoader, LoaderContext
+from feedbench.helpers import worker_settings
 
 
 def make(ctx: LoaderContext) -> Any:

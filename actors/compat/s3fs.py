@@ -12,6 +12,7 @@ from botocore.exceptions import ConnectionError as NoConnection
 from botocore.parsers import ResponseParserError
 from s3fs import S3FileSystem
 
+from feedbench.actors import compat
 from feedbench.actors.contracts import s3
 from feedbench.actors.contracts.store_errors import StoreError, answer_in, explain
 
@@ -34,6 +35,8 @@ def filesystem(location: str) -> "S3Files":
 @cache
 def _filesystem(access: s3.S3Access, environment: s3.Environment, process: int) -> "S3Files":
     """A client keeps the credentials that it began with, and its connections do not survive a fork."""
+    for name in ("_call_s3", "_iterdir", "_cat_file", "_open", "_info", "_exists", "_isfile", "_isdir"):
+        compat.part_of("s3fs", S3FileSystem, name)
     return S3Files(**access.for_s3fs(), use_listings_cache=False, skip_instance_cache=True)
 
 

@@ -1,0 +1,34 @@
+"""CPython, for the fork server."""
+
+import _posixshmem
+import atexit
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+
+def forget_exit_functions() -> None:
+    atexit._clear()
+
+
+def run_exit_functions() -> None:
+    atexit._run_exitfuncs()
+
+
+def on_new_shared_memory(note: Callable[[str, int], object]) -> None:
+    """`note(name, inode)` is called for each named segment that this process or its forks create."""
+    create = _posixshmem.shm_open
+
+    def noting(name: str, flags: int, mode: int = 0o777) -> int:
+        descriptor = create(name, flags, mode)
+        if flags & os.O_CREAT:
+            note(name, os.fstat(descriptor).st_ino)
+        return descriptor
+
+    _posixshmem.shm_open = noting
+
+
+def remove_shared_memory(name: str, inode: int) -> None:
+    with suppress(OSError), open(_posixshmem.shm_open(name, os.O_RDONLY, 0), "rb") as segment:
+        if os.fstat(segment.fileno()).st_ino == inode:  # the name may be someone else's by now
+            _posixshmem.shm_unlink(name)

@@ -1,0 +1,67 @@
+"""A built-in cell's script: the very recipe that was measured, and a call of it with the cell's settings."""
+
+import importlib.util
+import os
+import pickle
+import sys
+from pathlib import Path
+from pprint import pformat
+
+from feedbench.actors.contracts.reference import Reference
+from feedbench.actors.contracts.trial import TrialSpec
+from feedbench.orchestrator.config.paths import in_job_copy
+
+_CALL = '''
+
+def make_loader({parameters}):
+    """Right for whatever ranks it is launched with. Call it on each, and `helpers.set_epoch` before every epoch."""
+    data = {data!r}
+    ctx = helpers.loader_context(
+        data,
+        {pipeline},
+        batch_size={spec.cell.batch_size},
+        num_workers={spec.cell.num_workers},
+        shuffle={spec.shuffle},
+        drop_last={spec.drop_last},
+        seed={spec.seed},
+        options={options},
+    )
+    return make(ctx)
+
+
+if __name__ == "__main__":
+    loader = make_loader()
+    for epoch in range(2):
+        helpers.set_epoch(loader, epoch)
+        print(f"epoch {{epoch}}: {{sum(1 for _ in loader)}} batches")
+    helpers.wait_for_ranks()
+'''
+
+
+def script(spec: TrialSpec) -> str:
+    found = importlib.util.find_spec(spec.loader.source)
+    assert found and found.origin and spec.data
+    recipe = Path(found.origin).read_text(encoding="utf-8")
+    parameters, pipeline = "", f"transforms.shared(data, seq_len={spec.seq_len})"
+    if spec.transform and (name := _name_of(spec.transform)):
+        pipeline = f"transforms.own({name!r})"
+    elif spec.transform:  # a pickle of it could hold anything, secrets too
+        parameters, pipeline = "transform", "transforms.own(transform)"
+    options = pformat(spec.options, width=100, sort_dicts=False).replace("\n", "\n" + " " * 16)
+    call = _CALL.format(spec=spec, data=spec.data.folder, parameters=parameters, pipeline=pipeline, options=options)
+    return (
+        recipe.replace("from feedbench.helpers", "from feedbench import helpers, transforms\nfrom feedbench.helpers")
+        + call
+    )
+
+
+def _name_of(transform: Reference) -> str | None:
+    """As another program can find it. A submitted job's copy will be gone by then, so there it is as it was typed."""
+    if not transform.pickled:
+        return transform.label if in_job_copy() else f"{transform.source}:{transform.name}"
+    function = pickle.loads(transform.pickled)
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    name, file = getattr(function, "__name__", ""), getattr(module, "__file__", None)
+    if not file or getattr(module, name, None) is not function:
+        return None
+    return f"{function.__module__ if '.' in function.__module__ else os.path.abspath(file)}:{name}"
