@@ -75,6 +75,7 @@ def _find_results(location: PathLike) -> Results:
 def report(location: PathLike | None = None, html: PathLike | None = None, csv: PathLike | None = None) -> Results:
     """The results of a run's folder, or of the latest run in an output folder, optionally written to files."""
     results = _find_results(location or DEFAULT_OUTPUT_DIR)
+    _refuse_overwriting(results.folder, [lasting(os.fspath(target)) for target in (html, csv) if target])
     for target, content in ((html, lambda: page.render(results)), (csv, lambda: export.as_csv(results.cells))):
         if target:
             try:
@@ -83,6 +84,15 @@ def report(location: PathLike | None = None, html: PathLike | None = None, csv: 
                 raise UsageError(f"cannot write {target}: {error.strerror or error}.") from error
             say(f"Wrote {path}")
     return results
+
+
+def _refuse_overwriting(folder: str, targets: list[str]) -> None:
+    folder, *targets = (path if storage.is_remote(path) else os.path.realpath(path) for path in (folder, *targets))
+    if len(set(targets)) < len(targets) and not targets[0].startswith(("/dev/", "/proc/")):
+        raise UsageError(f"--html and --csv both name {targets[0]}. Give each a file of its own.")
+    for target in targets:
+        if target.startswith(f"{folder}/") and not target.endswith((".html", ".csv")) and storage.exists(target):
+            raise UsageError(f"{target} is part of the run's record. Name another file.")
 
 
 def load_results(location: PathLike | None = None) -> Any:

@@ -1,7 +1,6 @@
 """S3 on loopback: a real store (SeaweedFS), and a stand-in for the answers that a healthy store never gives."""
 
 import json
-import os
 import subprocess
 import threading
 import time
@@ -59,10 +58,9 @@ def s3_store(folder):
     server = "weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"
     gateway = "-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}", f"-s3.config={folder}/s3.json"
     small = "-master.volumeSizeLimitMB=64", "-volume.max=40", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"
-    env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # it pauses for 15 s before it makes a second
     with (
         (folder / "log").open("w") as log,
-        running(*server, *ports, *gateway, *small, cwd=folder, env=env, stderr=log) as process,
+        running(*server, *ports, *gateway, *small, cwd=folder, stderr=log) as process,
         pointed_at(port),
     ):
         until(lambda: listens(port) or process.poll() is not None)

@@ -10,6 +10,7 @@ from aiohttp import ClientError as TransferError
 from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 from botocore.exceptions import ConnectionError as NoConnection
 from botocore.parsers import ResponseParserError
+from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
 from feedbench.actors import compat
@@ -46,7 +47,7 @@ class S3Files(S3FileSystem):
         for start in range(0, len(locations), _MOST_DELETES):
             buckets, keys, _ = zip(*map(self.split_path, locations[start : start + _MOST_DELETES]), strict=True)
             wanted = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
-            answer = self.call_s3("delete_objects", Bucket=buckets[0], Delete=wanted)
+            answer = sync(self.loop, self._call_s3, "delete_objects", Bucket=buckets[0], Delete=wanted)
             for refused in answer.get("Errors", ()):
                 if refused.get("Code") != "NoSuchKey":
                     raise StoreError(

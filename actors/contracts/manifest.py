@@ -91,12 +91,6 @@ class Prepared(Frozen):
         names = sorted(name for name in self.manifest.files if name.startswith(f"{format}/shard"))
         return [f"{self.folder}/{name}" for name in names]
 
-    def damaged(self) -> set[str]:
-        """The formats, or other entries, of which a file is gone or has changed size."""
-        files = self.manifest.files
-        found = storage.statuses(self.folder, files)
-        return {entry_of(name) for name, size in files.items() if name not in found or found[name].size != size}
-
 
 def open_prepared(folder: str) -> Prepared | None:
     """The data set in a folder, or None where there is no manifest."""

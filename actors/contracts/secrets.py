@@ -10,11 +10,14 @@ from urllib.parse import quote, quote_plus, unquote
 HIDDEN = "***"
 _SECRET_NAME = re.compile(
     r"secret|password|passwd|passphrase|credential|authorization|cookie|connection[_-]?string"
-    r"|(access|api|private|account|sas|subscription)[_-]?key|(^|[_-])(token|auth|bearer)$|(?-i:[a-z]Token)$",
+    r"|(access|api|private|account|sas|subscription)[_-]?key|(^|[_-])(token|auth|bearer)$|(?-i:[a-z]Token)$"
+    r"|[_-](pass|pwd)$|^(?-i:pass|pwd)$",  # not the shell's PWD
     re.IGNORECASE,
 )
 _SPECIAL_TOKEN = re.compile(r"(^|[_-])(pad|eos|bos|sep|cls|unk|mask)[_-]?token$", re.IGNORECASE)
-_URL_LOGIN = re.compile(r"(?<=://)([^/\s]+)@")
+# People leave a / in a password unescaped. Digits before the first one are a port.
+_URL_LOGIN = re.compile(r'(?<=://)([^/\s:@\[]+:(?!\d+/)[^\s"]+|[^/\s]+)@')
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+) ?= ?("[^"]+"|'[^']+'|[^\s;&]+)""")  # as in a database's address
 _URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?([^\s'\"]+)")
 _DISTINCT_LENGTH = 8  # a shorter value, such as "true", also occurs in ordinary text
 
@@ -25,7 +28,7 @@ def is_secret(name: str) -> bool:
 
 
 def _hides(value: Any, name: str) -> bool:
-    is_number = type(value) is int and not name.lower().endswith("token")  # that would be a token's id
+    is_number = type(value) is int and not name.lower().endswith(("token", "pass"))  # an id, or a count
     return is_secret(name) and (isinstance(value, str) or is_number)
 
 
@@ -46,6 +49,10 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def _assigned_secrets(text: str) -> list[str]:
+    return [value.strip("\"'") for name, value in _ASSIGNMENT.findall(text) if is_secret(name.lower())]
+
+
 def secrets_in(settings: Any) -> list[str]:
     found = []
     for name, value in leaves(settings):
@@ -53,6 +60,7 @@ def secrets_in(settings: Any) -> list[str]:
             found.append(str(value))
         elif isinstance(value, str):
             found += [login.partition(":")[2] or login for login in _URL_LOGIN.findall(value)]
+            found += _assigned_secrets(value)
             fields = [field.partition("=")[2] for _, query in _URL_QUERY.findall(value) for field in query.split("&")]
             found += [field for field in fields if len(field) >= _DISTINCT_LENGTH]
     return found
@@ -88,7 +96,7 @@ def without_secrets(settings: Any) -> Any:
             return [hidden(item, name) for item in value]
         if _hides(value, name):
             return HIDDEN
-        return redact(value, secrets) if isinstance(value, str) else value
+        return redact(value, secrets + _assigned_secrets(value)) if isinstance(value, str) else value
 
     return hidden(settings, "")
 
@@ -97,4 +105,5 @@ def was_hidden(name: str, value: Any) -> bool:
     """Whether a value is plainly what `without_secrets` left of it."""
     if not isinstance(value, str):
         return False
-    return (is_secret(name) and value == HIDDEN) or f"://{HIDDEN}@" in value or value.endswith(f"?{HIDDEN}")
+    in_url = f"://{HIDDEN}@" in value or value.endswith(f"?{HIDDEN}")
+    return (is_secret(name) and value == HIDDEN) or in_url or HIDDEN in _assigned_secrets(value)

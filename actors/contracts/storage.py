@@ -43,6 +43,10 @@ def is_remote(location: str) -> bool:
 def absolute(location: str | os.PathLike[str]) -> str:
     """The same place, named so that it holds from any folder."""
     text = os.fspath(location).removeprefix("file://")
+    if typo := re.match(r"(s3|gs|https?):(?!//)/?", text):
+        raise StoreError(
+            f"a path begins with {typo[0]}, and not {typo[1]}://. In Python give a str: Path drops a slash."
+        )
     return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
 
 

@@ -26,7 +26,10 @@ def room_checks(facts: NodeFacts) -> Iterator[Check]:
 
     message = f"A process may have {facts.open_files:,} files open."
     if facts.open_files < _AMPLE_OPEN_FILES:
-        remedy = "Ray and many workers can need more: use `ulimit -n 65536`, or Docker's --ulimit nofile=65536:65536."
+        remedy = (
+            "Ray and many workers can need more. Raise the hard limit to 65536: nofile in /etc/security/limits.conf, "
+            "systemd's LimitNOFILE, or Docker's --ulimit nofile=65536:65536."
+        )
         yield Check("open_files", "fail" if facts.open_files < _LEAST_OPEN_FILES else "warn", message, remedy)
     else:
         yield Check("open_files", "pass", message)

@@ -1,7 +1,9 @@
 """Reading a job file."""
 
 import os
+import re
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,9 @@ def _read(file: Path) -> dict[str, Any]:
         # Lists take spaces on the command line, and people carry that over.
         is_list = name in ("batch_size", "num_workers", "ranks", "dataset") and isinstance(value, str)
         settings[name] = value.replace(",", " ").split() if is_list else value
+    for name, value in leaves(settings):
+        if isinstance(value, date):
+            raise UsageError(f"{file}: YAML takes the value of {name} for a date. Put it in quotes.")
     return settings
 
 
@@ -69,6 +74,8 @@ def _load(file: Path) -> Any:
     except (YAMLError, ValueError, TypeError) as error:  # the last two for a date such as 2027-13-01, and odd keys
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         problem = str(problem).partition(" with value")[0]  # a repeated key's values may be secret
+        if re.search(r"undefined alias|the tag|tag handle", problem):  # and so may what it took for a name
+            problem = "a value that begins with * or ! needs quotes"
         raise UsageError(f"{file}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}.") from None
 
 

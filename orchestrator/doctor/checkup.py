@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.contracts.manifest import MANIFEST_FILE, open_prepared
+from feedbench.actors.contracts.manifest import MANIFEST_FILE, entry_of, open_prepared
 from feedbench.actors.contracts.modality import MODALITIES
 from feedbench.actors.metrics.facts import gather_facts
 from feedbench.actors.metrics.versions import LIBRARIES, versions
@@ -29,6 +29,7 @@ from feedbench.orchestrator.config.signatures import takes
 from feedbench.orchestrator.console import say
 from feedbench.orchestrator.doctor import trials
 from feedbench.orchestrator.plan import datasets
+from feedbench.orchestrator.prepare.integrity import corrupt_files
 from feedbench.orchestrator.sweep.local_ranks import local_ranks
 
 
@@ -79,13 +80,17 @@ def _data(job: DoctorJob, paths: list[str]) -> Check:
     try:
         folder = datasets.folder_of(job.data_dir)
         found = [data for name in MODALITIES if (data := open_prepared(f"{folder}/{name}"))]
-        damaged = [f"{data.folder}/{name}" for data in found for name in sorted(data.damaged())]
+        damaged = [
+            f"{data.folder}/{entry}"
+            for data in found
+            for entry in sorted(set(map(entry_of, corrupt_files(data, map(entry_of, data.manifest.files), True))))
+        ]
     except (OSError, UsageError) as error:
         message = f"--data-dir {job.data_dir} cannot be read: {storage.explain(error)}"
         return Check("data", "fail", message, "Check the path, and your access to it.")
     paths += [f"{data.folder}/{MANIFEST_FILE}" for data in found]
     if damaged:
-        return Check("data", "fail", f"Files are gone or have changed size in {listed(damaged)}.", "Run prepare again.")
+        return Check("data", "fail", f"Files are gone or damaged in {listed(damaged)}.", "Run prepare again.")
     if not found:
         message = f"{folder} holds no prepared data."
         return (
@@ -103,8 +108,10 @@ def _output(job: DoctorJob, paths: list[str], stack: ExitStack) -> Check:
     try:
         storage.write(f"{folder}/{name}", bytes(1 << 20))
     except (OSError, UsageError) as error:
+        is_store = isinstance(error, storage.StoreError)
         message = f"Results cannot be written to {output_dir}: {storage.explain(error)}"
-        return Check("output", "fail", message, "Give an --output-dir that you may write to, and that has room.")
+        remedy = "Give an --output-dir that you may write to, and that has room."
+        return Check("output", "fail", message, "Mend that, or give another --output-dir." if is_store else remedy)
     stack.callback(_remove, folder, name)
     paths.append(f"{folder}/{name}")
     return Check("output", "pass", f"Results can be written to {output_dir}.")

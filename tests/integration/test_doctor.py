@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,8 @@ from feedbench.analysis.health.node import same_versions, supported_versions
 from feedbench.analysis.health.trials import clocks_check, ranks_check, sleep_check
 from feedbench.orchestrator.cluster import admission, connection
 from feedbench.orchestrator.cluster.nodes import Node
-from feedbench.orchestrator.doctor import trials
+from feedbench.orchestrator.config.doctor_job import DoctorJob
+from feedbench.orchestrator.doctor import checkup, trials
 from feedbench.orchestrator.sweep.local_ranks import local_ranks
 
 CU130 = TorchBuild("2.14.1+cu130", "13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
@@ -140,3 +142,12 @@ def test_an_unfit_machine():
     checks = checks_of(subprocess.run(command, env=env, capture_output=True, text=True))
     failed = {name for name, check in checks.items() if check["status"] == "fail"}
     assert failed == {"shm", "open_files", "output", "data", "driver"}
+
+
+def test_a_shard_that_kept_its_size_and_lost_its_content(data_dir):
+    shutil.copytree(data_dir / "text", "data/text")
+    job = DoctorJob.build({"data_dir": "data"})
+    assert checkup._data(job, []).status == "pass"
+    shard = next(Path("data/text/arrow").iterdir())
+    shard.write_bytes(bytes(shard.stat().st_size))
+    assert "damaged in" in checkup._data(job, []).message

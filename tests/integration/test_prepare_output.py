@@ -29,6 +29,7 @@ from feedbench.actors.contracts.manifest import open_prepared
 from feedbench.actors.prepare.formats import lit
 from feedbench.orchestrator.prepare import integrity, staging
 from feedbench.orchestrator.prepare.data_lock import reading
+from feedbench.orchestrator.prepare.integrity import corrupt_files
 from feedbench.orchestrator.prepare.passes import Passes
 from feedbench.orchestrator.prepare.sharding import cut_shards, shard_sizes
 
@@ -200,7 +201,7 @@ def test_a_killed_prepare_leaves_the_earlier_one_and_its_rerun_skips_finished_sh
     assert snapshot() == before
     finished = Path("data-output/.text.partial/new/mds/shard.00003.mds").stat().st_mtime_ns
     prepared = prepare(input="b.jsonl", shards=1500, formats="mds")
-    assert (prepared.manifest.samples, prepared.damaged()) == (3000, set())
+    assert (prepared.manifest.samples, corrupt_files(prepared, prepared.manifest.formats, False)) == (3000, [])
     assert os.stat(prepared.shards("mds")[3]).st_mtime_ns == finished
 
 

@@ -21,9 +21,10 @@ from hypothesis import strategies as st
 from support import image_bytes, stored
 
 import feedbench
+from benchmarks.local_cluster import free_port
 from feedbench import UsageError
 from feedbench.actors.prepare.pieces import FieldSpec
-from feedbench.actors.prepare.sources import survey, web
+from feedbench.actors.prepare.sources import patterns, survey, web
 from feedbench.actors.prepare.spool import ReadConfig, spool_piece
 
 CONTENT = random.Random(0).randbytes(1000)
@@ -221,3 +222,22 @@ def test_a_tar_that_is_cut_off_loses_no_member_silently(server, cut):
     server.faults = {"a.tar": [{"cut": cut}] * 9}
     assert [bad.whole_file for bad in read_all([f"{server.url}/a.tar"], "text").bad] == [True]
     assert read_all([f"{server.url}/a.tar"], "text").units == 3
+
+
+def test_a_dead_proxy_and_a_redirect_loop_are_named(server, monkeypatch):
+    server.faults = {"a": [{"status": 302, "headers": {"Location": "/a"}}] * 20}
+    with pytest.raises(UsageError, match="goes round in a loop"):
+        download(f"{server.url}/a")
+    dead = f"127.0.0.1:{free_port()}"
+    with pytest.raises(UsageError, match="Connection refused, in each"):
+        download(f"http://{dead}/a")
+    monkeypatch.setenv("HTTP_PROXY", f"http://me:hush@{dead}")
+    with pytest.raises(UsageError, match=f"Connection refused, through the proxy {dead},"):
+        download(f"{server.url}/a")
+
+
+@pytest.mark.parametrize("pattern", ["c{0..99999999999}.jsonl", "http://127.0.0.1:9/{0..9999}/{0..9999}.jsonl"])
+def test_a_range_past_the_limit_is_refused(pattern, monkeypatch):
+    monkeypatch.setattr(patterns, "_MOST_NAMES", 20_000)
+    with pytest.raises(UsageError, match="stands for more than"):
+        survey.survey([pattern], FieldSpec("text"), "out")

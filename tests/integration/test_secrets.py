@@ -61,7 +61,14 @@ def test_stars_that_the_user_means_are_kept():
 
 
 @pytest.mark.parametrize(
-    "text", ["options: {api_key: hush-1, api_key: hush-2}", "options: {api_key: hush, a: 2027-01-01}"]
+    "text",
+    [
+        "options: {api_key: hush-1, api_key: hush-2}",
+        "options: {api_key: hush, a: 2027-01-01}",
+        "options: {api_key: *hush}",
+        "options:\n  api_key: !hush",
+        "options:\n  api_key: !hush!x",
+    ],
 )
 def test_an_error_in_a_job_file_shows_no_secret(text):
     Path("job.yaml").write_text(text)
@@ -86,3 +93,18 @@ def test_secret_options_reach_the_loader_but_not_the_record():
 def test_no_spelling_of_a_secret_is_left(secret, name, spell):
     shown = redact(f"<{spell(secret)}>", secrets_in({"nested": [{name: secret}]}))
     assert shown.replace("'", "").replace('"', "") == "<***>"
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        ({"db_pass": "hush", "pwd": "hush", "second_pass": 2}, {"db_pass": "***", "pwd": "***", "second_pass": 2}),
+        ({"url": "postgres://me:hu/sh#x@db/t"}, {"url": "postgres://***@db/t"}),
+        ({"url": "http://host:80/a@b"}, {"url": "http://host:80/a@b"}),
+        ({"dsn": "host=db password=hush port=1"}, {"dsn": "host=db password=*** port=1"}),
+        ({"dsn": "UID=me;PWD='hu sh';A=1"}, {"dsn": "UID=me;PWD='***';A=1"}),
+    ],
+)
+def test_secrets_as_people_write_them(options, shown):
+    assert without_secrets(options) == shown
+    assert "hu" not in redact(str(options), secrets_in(options))

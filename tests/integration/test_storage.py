@@ -227,3 +227,12 @@ def test_a_full_disk_fails_the_cell_with_that_cause_and_still_prints_the_table()
     result = subprocess.run(command, capture_output=True, text=True)
     big, small = json.loads(result.stdout)["cells"]
     assert (result.returncode, "No space left on device" in big["error"], small["status"]) == (1, True, "ok")
+
+
+def test_a_key_that_may_only_read_gets_one_line():
+    refused = "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+    with (
+        answering(lambda request: (403, {}, refused)),
+        pytest.raises(storage.StoreError, match=r"cannot delete s3://kept.*AccessDenied.*what the credentials may do"),
+    ):
+        storage.remove_files("s3://kept/a", ["b"])

@@ -158,6 +158,7 @@ LOOPS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.filterwarnings("ignore:the state was saved in epoch")
 @pytest.mark.parametrize(("workers", "examples"), list(zip(WORKERS, (300, 12, 4), strict=True)))
 def test_any_program_gets_what_it_would_without_its_peeks(data_dir, workers, examples):
     @settings(max_examples=examples)
@@ -347,3 +348,13 @@ def test_a_spawned_worker_refuses_shards_that_have_changed(data_dir):
         writer.write_table(table)
     with pytest.raises(UsageError, match="has changed"):
         pickle.loads(sent)
+
+
+def test_a_loop_that_begins_before_the_restored_epoch_is_warned(data_dir, recwarn):
+    loader = six_batches(data_dir)
+    restore(loader, 2, 3)
+    loader.set_epoch(0)
+    with pytest.warns(UserWarning, match=r"saved in epoch 2, and set_epoch\(0\)"):
+        iter(loader)
+    loader.set_epoch(2)
+    assert (len(list(loader)), len(recwarn)) == (3, 0)

@@ -1,6 +1,7 @@
 """Where `report --csv` and `--html` write."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -53,3 +54,21 @@ def test_a_folder_is_refused():
     os.mkdir("folder")
     with pytest.raises(feedbench.UsageError, match="cannot write folder: Is a directory"):
         feedbench.report(RESULTS, csv="folder")
+
+
+def test_neither_a_record_nor_the_other_file_is_overwritten():
+    shutil.copytree(RESULTS, "results")
+    record = next(Path("results").rglob("run.json"))
+    os.symlink(record, "link.csv")
+    before = record.read_bytes()
+    for target in (record, "link.csv"):
+        with pytest.raises(feedbench.UsageError, match="part of the run's record"):
+            feedbench.report("results", csv=target)
+    with pytest.raises(feedbench.UsageError, match="both name"):
+        feedbench.report("results", csv="out", html="./out")
+    assert record.read_bytes() == before
+
+
+def test_a_uri_that_lost_a_slash_is_no_local_folder():
+    with pytest.raises(feedbench.UsageError, match="begins with s3:/, and not s3://"):
+        feedbench.report(RESULTS, csv=Path("s3://bucket/out.csv"))

@@ -19,7 +19,7 @@ def test_a_version_1_run_record():
 def test_a_version_1_data_set():
     shutil.copytree(ROOT / "tests/stored/v1/data", "data-output")
     prepared = open_prepared("data-output/images")
-    assert (prepared.damaged(), prepared.manifest.classes) == (set(), ["a", "b"])
+    assert (corrupt_files(prepared, prepared.manifest.formats, False), prepared.manifest.classes) == ([], ["a", "b"])
     assert (prepared.manifest.checksums, corrupt_files(prepared, ["parquet"], only_touched=False)) == ({}, [])
     assert [(row["id"], row["label"], row["image"][:4]) for row in stored(prepared)] == [
         (number, number, image_bytes("PNG")[:4]) for number in range(2)

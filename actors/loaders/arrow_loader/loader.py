@@ -5,6 +5,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -164,7 +165,8 @@ class ArrowLoader:
             world_size = torch.distributed.get_world_size() if distributed else 1
         if rank is None:
             rank = torch.distributed.get_rank() if distributed else 0
-        if batch_size < 1 or seed < 0 or not 0 <= rank < world_size:
+        are_whole = all(isinstance(each, Integral) for each in (batch_size, seed, rank, world_size))
+        if not are_whole or batch_size < 1 or seed < 0 or not 0 <= rank < world_size:
             raise UsageError(f"{batch_size=}, {seed=}, {rank=} and {world_size=} do not describe a loader.")
         store = Store(find_shards(Path(os.path.abspath(path))))
         self._plan = {"samples": store.rows, "batch_size": batch_size, "world_size": world_size}

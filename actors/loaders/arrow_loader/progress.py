@@ -55,6 +55,12 @@ class Progress:
                     "Keep one iterator and call next() on that, or call set_epoch() before each pass."
                 )
             self._next_epoch += 1
+        if self._next_epoch < (saved := min(self._restored, default=0)):
+            warnings.warn(
+                f"the state was saved in epoch {saved}, and set_epoch({self._next_epoch}) repeats an earlier one. "
+                'To resume, begin the loop at state["epoch"].',
+                stacklevel=3,
+            )
         return Pass(*self._next_place(), began=self._tick())
 
     def start(self, one: Pass) -> None:

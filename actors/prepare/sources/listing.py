@@ -6,8 +6,6 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from braceexpand import braceexpand
-
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.prepare.pieces import File
@@ -24,7 +22,7 @@ def is_litter(name: str) -> bool:
 def expand(pattern: str) -> list[str]:
     """The paths that a path, a glob or a {000..009} range names. Each one exists."""
     if web.is_web(pattern):
-        return list(braceexpand(pattern, escape=False))
+        return patterns.expand_braces(pattern)
     location = storage.absolute(pattern)
     if storage.exists(location):
         return [location]

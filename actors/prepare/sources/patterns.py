@@ -6,18 +6,34 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from itertools import islice
 
 from braceexpand import braceexpand
 
 from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.secrets import redact
 
+_MOST_NAMES = 2_000_000
 _SPECIAL = re.compile(r"[*?\[{]")
 _NOT_TO_ENTER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 
 
 def variants(pattern: str) -> list[str]:
     folder, rest = _split(pattern)
-    return [f"{folder}/{variant}" for variant in braceexpand(rest, escape=False)]
+    return [f"{folder}/{variant}" for variant in expand_braces(rest)]
+
+
+def expand_braces(pattern: str) -> list[str]:
+    too_many = UsageError(f"--input {redact(pattern)} stands for more than {_MOST_NAMES:,} names. Check its range.")
+    # braceexpand lists each range before it yields a name.
+    for first, last, step in re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", pattern):
+        if abs(int(last) - int(first)) // (int(step or 1) or 1) >= _MOST_NAMES:
+            raise too_many
+    names = list(islice(braceexpand(pattern, escape=False), _MOST_NAMES + 1))
+    if len(names) > _MOST_NAMES:
+        raise too_many
+    return names
 
 
 def matches(pattern: str) -> list[str]:

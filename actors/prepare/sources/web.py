@@ -6,6 +6,7 @@ It stands on urllib, since aiohttp and requests both re-encode a URL, which can 
 import base64
 import errno
 import io
+import os
 import re
 import socket
 import ssl
@@ -77,6 +78,7 @@ class Download(io.RawIOBase):
         self.size: int | None = None
         self.version: str | None = None  # changes when the content does
         self._resumable = False
+        self._request: urllib.request.Request | None = None
         self._connect()
 
     def readable(self) -> bool:
@@ -111,6 +113,7 @@ class Download(io.RawIOBase):
             resume = {"Range": f"bytes={self._at}-", "If-Range": str(self.version)}
             try:
                 request = urllib.request.Request(self._url, headers=resume if self._at and self._resumable else {})
+                self._request = request
                 self._response = response = self._opener.open(request, timeout=_SILENT_SECONDS)
                 if self._at:
                     self._catch_up(response)
@@ -160,12 +163,16 @@ class Download(io.RawIOBase):
             cause = describe_answer(error.code, "", "")
             if error.code in (404, 410) and not self._at:
                 raise NotOnServer(errno.ENOENT, f"no such file ({cause})") from None
+            if error.code in (301, 302, 303, 307, 308):
+                cause += ", a redirect that goes round in a loop or cannot be followed"
             may_pass = error.code in (408, 429) or error.code >= 500
             if (after := error.headers.get("Retry-After", "")).isdecimal():
                 asked_seconds = min(int(after), _LONGEST_PAUSE_SECONDS)
         else:
             reason = error.reason if isinstance(error, URLError) and isinstance(error.reason, Exception) else error
             cause, may_pass = _describe(reason)
+            if may_pass and self._request and self._request.host != unquote(urlsplit(self._url).netloc):
+                cause += f", through the proxy {self._request.host}"
         if not may_pass:
             raise self._failed(cause) from None
         if self._failures == len(_PAUSES_SECONDS):
@@ -185,7 +192,10 @@ def _version(response: HTTPResponse) -> str | None:
 def _describe(error: Exception) -> tuple[str, bool]:
     """The cause of a failure that has no status, and whether another try may help."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        return explain(error), False
+        named = os.environ.get("SSL_CERT_FILE")
+        is_absent = named and not os.path.exists(named)
+        hint = f"SSL_CERT_FILE names {named}, which is not there" if is_absent else "SSL_CERT_FILE says whom to trust"
+        return f"{explain(error)}; {hint}", False
     if isinstance(error, InvalidURL | ValueError | URLError):  # their own words may quote a login
         return "its address, or the proxy's, is not a valid URL", False
     if isinstance(error, TimeoutError):
