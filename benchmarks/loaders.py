@@ -1,9 +1,11 @@
 """The transforms and the loaders, side by side, measured by `feedbench run --step none`.
 
-python -m benchmarks.loaders [transforms threads quickstarts tokens text images recipe grid]
+python -m benchmarks.loaders [transforms threads quickstarts tokens text images recipe scripts grid]
 """
 
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
@@ -141,6 +143,20 @@ def recipe():
     _show("large", theirs | _best("large", "arrow", epochs=1))
 
 
+def scripts():
+    """text and large JPEGs: each exported script, in a bare loop of its own, against its cell, after the first epoch"""
+    for data in ("text", "large"):
+        ratios = {loader: [] for loader in EVERY}
+        for _ in range(3):
+            cells = feedbench.run(loader=EVERY, data_dir=_data(data), epochs=3, repeats=1, step="none", num_workers=2)
+            for cell in cells.cells:
+                later = cell["epochs"][1:]
+                command = sys.executable, "-m", "benchmarks.exported", cell["script"], "3"
+                seconds = json.loads(subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL))[1:]
+                ratios[cell["loader"]].append(sum(e["delivered"] / e["samples_per_sec"] for e in later) / sum(seconds))
+        row(data, *(f"{median(each):.2f}x ({min(each):.2f} to {max(each):.2f})" for each in ratios.values()))
+
+
 def grid():
     """three loaders x three batch sizes at about 10 s a trial: the share of the wall time that is on the clock"""
     for repeats in (3, 1):
@@ -153,4 +169,4 @@ def grid():
 
 
 if __name__ == "__main__":
-    main([transforms, threads, quickstarts, tokens, text, images, recipe, grid])
+    main([transforms, threads, quickstarts, tokens, text, images, recipe, scripts, grid])

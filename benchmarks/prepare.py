@@ -1,6 +1,6 @@
 """`prepare` against the libraries' own writers.
 
-python -m benchmarks.prepare [text images tokens sources memory]
+python -m benchmarks.prepare [text images tokens sources litdata memory]
 """
 
 import json
@@ -9,10 +9,13 @@ import shutil
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
+import numpy as np
 import orjson
 import psutil
 import pyarrow as pa
@@ -20,8 +23,9 @@ import pyarrow.parquet as pq
 
 import feedbench
 from benchmarks.common import jsonl, main, pictures, row, timed, tokenizer
-from feedbench.actors.contracts.modality import TAR_MEMBERS
+from feedbench.actors.contracts.modality import FIELDS, MODALITIES
 from feedbench.actors.contracts.names import FORMATS
+from feedbench.actors.prepare.formats import lit
 from feedbench.orchestrator.cluster import connection
 
 THREE = ["parquet", "webdataset", "mds"]
@@ -55,7 +59,8 @@ def _libraries(samples, columns):
         with wds.ShardWriter("out/shard-%06d.tar", maxcount=5000, verbose=0) as tars:
             for sample in samples():
                 tars.write(
-                    {"__key__": f"{sample['id']:010d}"} | {TAR_MEMBERS[k]: v for k, v in sample.items() if k != "id"}
+                    {"__key__": f"{sample['id']:010d}"}
+                    | {FIELDS[k].tar_member: v for k, v in sample.items() if k != "id"}
                 )
         with MDSWriter(out="out/mds", columns=columns) as mds:
             for sample in samples():
@@ -143,7 +148,7 @@ def _time_and_peak(**settings):
 
 
 def sources():
-    """the same 1 GB of text as one file of each kind: the time, and the largest task's peak memory"""
+    """the same 1 GB of text as one file of each kind: the time and the largest task's peak memory, then both unsplit"""
     import pyarrow.csv
     import pyarrow.json
 
@@ -160,8 +165,40 @@ def sources():
             shutil.copyfileobj(source, target)
     for file in (path, *sorted(packed.glob("*.*")), *(Path(made.shards(name)[0]) for name in OURS)):
         if not file.name.startswith("."):
-            row(file.name, *_time_and_peak(input=file))
+            split = _time_and_peak(input=file)
+            with patch.dict(MODALITIES, text=replace(MODALITIES["text"], piece_bytes=1 << 40)):
+                row(file.name, *split, *_time_and_peak(input=file))
     shutil.rmtree(packed)
+
+
+def litdata():
+    """one shard in LitData's format, from samples in memory: LitData's own writer against ours"""
+    from litdata.streaming.writer import BinaryWriter
+
+    def theirs(rows):
+        Path("out").mkdir()
+        writer = BinaryWriter("out", chunk_bytes=lit.CHUNK_BYTES)
+        for number, sample in enumerate(rows):
+            writer.add_item(number, sample)
+        writer.done()
+
+    def ours(table):
+        Path("out").mkdir()
+        writer = lit.LitDataWriter(Path("out"), 0, len(table))
+        for batch in table.to_batches(1000):
+            writer.write(batch)
+        writer.close()
+
+    texts = [json.loads(line)["text"] for line in jsonl(50).read_text().splitlines()]
+    images = [file.read_bytes() for file in sorted(pictures(3000).glob("*/*.jpg"))[:600]]
+    tokens = list(np.random.default_rng(0).integers(50_000, size=(25_000, 1024), dtype=np.uint16))
+    for name, values in (("text", texts), ("image", images), ("tokens", tokens)):
+        rows = [{"id": number, name: value} for number, value in enumerate(values)]
+        column = pa.array(values, pa.list_(pa.uint16(), 1024) if name == "tokens" else None)
+        table = pa.table({"id": range(len(values)), name: column})
+        rounds = [(_fresh(theirs, rows), _fresh(ours, table)) for _ in range(3)]
+        slow, fast = map(median, zip(*rounds, strict=True))
+        row(name, f"BinaryWriter {slow:.2f} s", f"feedbench {fast:.2f} s", f"{slow / fast:.1f}x")
 
 
 def memory():
@@ -177,4 +214,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    main([text, images, tokens, sources, memory])
+    main([text, images, tokens, sources, litdata, memory])

@@ -3,6 +3,7 @@
 python -m benchmarks.simulate
 """
 
+import math
 from contextlib import suppress
 from itertools import product
 
@@ -12,7 +13,7 @@ from feedbench.actors.contracts.trial import Cell
 from feedbench.analysis.audit.audit import Audit
 from feedbench.analysis.stats.cells import FIGURES, CellResult
 from feedbench.analysis.stats.ranking import rank
-from feedbench.analysis.stats.search import choose, search
+from feedbench.analysis.stats.search import Request, choose, search
 from feedbench.analysis.stats.trials import TrialSummary
 
 
@@ -56,7 +57,17 @@ def gaps_found(groups, loaders, rounds):
     return np.mean(found)
 
 
-def tune(seed, noise=0.04, start_seconds=0.5, epoch_seconds=3):
+def random_search(cells, repeats, floor, at_once, seed):
+    """The baseline: as many looks as `search` takes, at random settings, stopped and followed up as it does."""
+    looks = []
+    for number in np.random.default_rng(seed).permutation(len(cells))[: math.ceil(0.35 * len(cells))]:
+        best = min((look.figures["elapsed_sec"] for look in looks if not look.cut), default=None)
+        looks += yield [Request(cells[number], None, best and 1.5 * best)]
+    for repeat in range(repeats):
+        yield [Request(look.cell, repeat) for look in sorted(looks, key=lambda look: -look.rate)[:3]]
+
+
+def tune(seed, search=search, noise=0.04, start_seconds=0.5, epoch_seconds=3):
     """One search of 6 loaders x 4 worker counts x 3 values of an option, on a random landscape.
 
     Returns how far the choice is below the true best, and the search's time as a share of the full grid's.
@@ -103,9 +114,9 @@ if __name__ == "__main__":
             end="",
         )
         print(f"; 20% gaps found {gaps_found(groups, loaders, 200):.1%}")
-    gaps, shares = np.array([tune(seed) for seed in range(100)]).T
-    print(
-        f"tune: within 5% of the best in {np.mean(gaps <= 0.05):.0%} of 100 searches, mean gap {gaps.mean():.1%}, ",
-        end="",
-    )
-    print(f"in {shares.mean():.0%} of the grid's time (at most {shares.max():.0%})")
+    for method in (search, random_search):
+        gaps, shares = np.array([tune(seed, method) for seed in range(100)]).T
+        print(
+            f"{method.__name__}: within 5% of the best in {np.mean(gaps <= 0.05):.0%} of 100 searches, "
+            f"mean gap {gaps.mean():.1%}, in {shares.mean():.0%} of the grid's time (at most {shares.max():.0%})"
+        )
