@@ -27,6 +27,7 @@ from feedbench.actors.runtime.messages import (
     Stop,
 )
 
+STALLED = "stalled"
 _IMPORT_SECONDS = 60  # at least, whatever --stall-timeout is
 _QUIET_SECONDS = 30  # after which a wait says what it is for
 _STOP_SECONDS = 30
@@ -180,7 +181,7 @@ class TrialRunner:
             patience = max(self._spec.stall_timeout, *(least.get(phase, 0) for phase in phases))
             idle = time.monotonic() - moved
             if idle > patience:
-                return f"stalled: no progress for {patience:g} s, {_whereabouts(heartbeats)}. The record has the stacks"
+                return f"{STALLED}: no progress for {patience:g} s, {_whereabouts(heartbeats)}. The record has the stacks"
             if time.monotonic() - told > quiet_seconds:
                 told, quiet_seconds = time.monotonic(), min(2 * quiet_seconds, 600)
                 self._transport.tell(f"{self._spec.cell.name}: {_progress(heartbeats, idle, patience)}.")

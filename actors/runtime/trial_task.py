@@ -19,7 +19,7 @@ from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.runtime.cpu_reserver import DRAIN_SECONDS
 from feedbench.actors.runtime.messages import USES_RAY, Command, Event, Heartbeat, RankPlacement
 from feedbench.actors.runtime.node_broker import NodeSlot
-from feedbench.actors.runtime.trial_runner import Outcome, TrialFailed, TrialRunner
+from feedbench.actors.runtime.trial_runner import STALLED, Outcome, TrialFailed, TrialRunner
 
 _TRIES = 3
 _ANSWER_SECONDS = 60  # for a node's sampler
@@ -124,8 +124,13 @@ def _attempt(spec: TrialSpec, context: SweepContext, slots: list[NodeSlot]) -> O
         error = "a node was lost during the trial"
         ray.get([context.broker.remove.remote(slot.id, error) for slot in slots if not _answers(slot)])
         return _unfinished(spec, outcome.record.seconds, error)
-    foreign_cpus = max(foreign_cpus, transport.reserve_cpus(0 if transport.cpus_reserved else _RETURN_SECONDS))
-    outcome.record = outcome.record.model_copy(update={"nodes": nodes, "foreign_cpus": foreign_cpus})
+    was_lent = not transport.cpus_reserved
+    foreign_cpus = max(foreign_cpus, transport.reserve_cpus(_RETURN_SECONDS if was_lent else 0))
+    update: dict[str, Any] = {"nodes": nodes, "foreign_cpus": foreign_cpus}
+    if was_lent and foreign_cpus and (outcome.record.error or "").startswith(STALLED):
+        error = f"it stalled while another job held {foreign_cpus:g} of the CPUs that its Ray tasks need"
+        update |= {"error": error, "unfinished": True}
+    outcome.record = outcome.record.model_copy(update=update)
     return outcome
 
 
@@ -140,7 +145,7 @@ def run_on_leased_nodes(spec: TrialSpec, context: SweepContext, only_node: str |
             outcome = _attempt(spec, context, slots)
         finally:
             ray.get(context.broker.release.remote(spec.name))
-        if not outcome.record.unfinished:
+        if not outcome.record.unfinished or outcome.record.foreign_cpus:
             break
         lost = f"{outcome.record.error}, and "
         print(f"{spec.name}: {outcome.record.error}")

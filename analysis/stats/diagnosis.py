@@ -75,7 +75,7 @@ def diagnose(record: TrialRecord, times: list[Timing], cpu_seconds: float | None
         has_step and alone and f"The loader alone gives {alone:,.0f}/s",
         cold and alone and f"From a cold cache it gives {cold:,.0f}/s, {cold / alone:.0%} of that with a warm one",
         bound != "step" and speedup and f"With no stall, training would be {speedup:.1f}x as fast",
-        cores and f"Each GPU needs about {cores:.1f} cores at the step's own pace",
+        cores and f"Each GPU needs {f'about {cores:.1f}' if cores >= 0.1 else 'under 0.1'} cores at the step's own pace",
     ]
     what = {"step": "the step", "slow rank": "one slow rank", "transform": "decoding and transforming"}.get(
         bound, bound

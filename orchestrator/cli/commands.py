@@ -62,7 +62,8 @@ def dispatch(arguments: dict[str, Any], words: Sequence[str]) -> int:
             return 1
         except KeyboardInterrupt as interrupt:
             kept = interrupt.results if isinstance(interrupt, Interrupted) else None
-            say("Stopped. The finished trials are kept." if kept else "Stopped. Run it again to go on.")
+            again = "With --force it begins anew." if arguments.get("force") else "Run it again to go on."
+            say(f"Stopped. {'The finished trials are kept.' if kept else again}")
             answer = _of_results(kept) if kept else Answer(document={"cells": []})
             answer.status = _INTERRUPTED
         _show(answer.shown, console if as_json else out)

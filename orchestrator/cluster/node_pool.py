@@ -60,9 +60,11 @@ class NodePool:
                 say(f"Holding {holding} needed. Waiting up to {patience:g} s for {why}.")
                 told = True
             if time.monotonic() > deadline:
+                busy = len(self._candidates(nodes.alive())) >= least
+                cause = "Another job holds the rest, or their GPUs" if busy else "The autoscaler has not started the rest"
                 raise UsageError(
-                    f"after {patience:g} s the sweep has {holding} that it needs. "
-                    "Look at `ray status`, and raise --node-timeout if they are on their way."
+                    f"after {patience:g} s the sweep has {holding} that it needs. {cause}. "
+                    "Look at `ray status`, or raise --node-timeout."
                 )
             if not self._capacity.autoscales:  # or two sweeps could each hold a part of what the other needs
                 self._let_go()
@@ -195,6 +197,6 @@ def _gist(error: Exception) -> str:
     text = str(error)
     if "node running low on memory" in text or "OutOfMemoryError" in text:
         return "Ray killed them as the node ran out of memory"
-    if "ActorDiedError" in text or "ActorUnavailableError" in text or "health check" in text:
+    if any(sign in text for sign in ("ActorDiedError", "ActorUnavailableError", "health check", "causes include")):
         return "they or their node died"
     return text.strip().rpartition("\n")[2][:200]

@@ -33,6 +33,7 @@ def cluster_checks(paths: list[str], node_timeout: float | None, stack: ExitStac
     except UsageError as error:
         yield Check("nodes", "fail", "A sweep could not start:", str(error))
         yield from _node_checks(paths)
+        yield Check("all_reduce", "skip", "No ranks were started, since no node could be held.")
         return
     held = dict(pool.hardware)
     on_gpu = bool(gpus and next(iter(held.values())).has_cuda)

@@ -67,11 +67,11 @@ class TaskRunner:
                 f"a task was killed each time that Ray ran it ({type(error).__name__}). {_GO_ON}"
             ) from None
         finally:  # none may still be writing when the folder is published or used again
-            left = list(running)
-            for force, seconds in ((False, 2), (True, 30)):  # to kill a worker while Ray hands it a task is a race
-                for result in left:
-                    ray.cancel(result, force=force)
-                left = ray.wait(left, num_returns=len(left), timeout=seconds)[1]
+            # Ray aborts the driver if a task is cancelled while its answer is being stored, as the one that woke us is.
+            for result in reversed(running):
+                if not ray.wait([result], timeout=0, fetch_local=False)[0]:
+                    ray.cancel(result, force=True)
+            ray.wait(list(running), num_returns=len(running), timeout=30)
 
     def _result(self, call: Any) -> Any:
         """A task may rightly take hours. But one that has no node left to run on would wait forever."""

@@ -1,5 +1,7 @@
 """`--resume`: which run it finishes, and the command that does it."""
 
+import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -13,6 +15,8 @@ from feedbench.orchestrator.config.paths import in_job_copy
 from feedbench.orchestrator.plan.plan import Plan
 from feedbench.orchestrator.sweep import run_folder
 
+_NEEDED_AGAIN = re.compile(r"(AWS|S3|FSSPEC)_.*(KEY|KEY_ID|TOKEN|URL|URL_S3|PROFILE|REGION|FILE)|HF_TOKEN|NCCL_.*")
+
 
 def resume_command(words: Sequence[str]) -> str:
     """The user's own command, which unlike the saved job has its secrets within reach."""
@@ -22,7 +26,9 @@ def resume_command(words: Sequence[str]) -> str:
     elif script.endswith("__main__.py"):
         program = ["python", "-m", "feedbench"]
     submit = ["ray", "job", "submit", "--working-dir", ".", "--"] if in_job_copy() else []
-    return redact(shlex.join([*submit, *program, *(word for word in words if word != "--resume"), "--resume"]))
+    command = redact(shlex.join([*submit, *program, *(word for word in words if word != "--resume"), "--resume"]))
+    needed = sorted(filter(_NEEDED_AGAIN.fullmatch, os.environ))
+    return f"{command}  # with {', '.join(needed)} as before" if needed else command
 
 
 def run_to_resume(plan: Plan, output_dir: str) -> RunRecord:

@@ -261,6 +261,33 @@ def test_ranks_have_the_nodes_gpus_and_the_commands_variables_and_other_jobs_kee
     assert not any(forwarded["HF_TOKEN"] in text for text in shown + logs)
 
 
+ACTOR_OF_ANOTHER_JOB = """
+import pathlib, ray, sys, time
+folder, node = pathlib.Path(sys.argv[1]), sys.argv[2]
+ray.init()
+cpus = next(each["Resources"]["CPU"] for each in ray.nodes() if each["NodeID"] == node)
+actor = ray.remote(type("Colleague", (), {})).options(num_cpus=cpus, label_selector={"ray.io/node-id": node}).remote()
+(folder / "go").touch()
+ray.get(actor.__ray_ready__.remote())
+(folder / "taken").touch()
+while not (folder / "leave").exists():
+    time.sleep(0.1)
+"""
+
+
+def test_a_loader_that_another_job_starves_is_not_blamed(cluster, tmp_path):
+    job_file = holding(tmp_path, loader=own("needs_a_cpu_of_rays"), nodes=1, stall_timeout=12)[-1]
+    job = on_cluster(cluster, "feedbench", "run", job_file)
+    node = until(begun(job, tmp_path, 2)[0].read_text)
+    other = on_cluster(cluster, "python", "-c", ACTOR_OF_ANOTHER_JOB, tmp_path, node)
+    finish(job, 1)
+    (tmp_path / "leave").touch()
+    finish(other)
+    [missing] = feedbench.report(tmp_path / "out").missing
+    assert "it stalled while another job held" in missing.cause
+    finish(on_cluster(cluster, "feedbench", "run", job_file, "--resume"))
+
+
 def test_a_trial_whose_task_is_killed_is_missing_and_the_printed_command_finishes_the_run(cluster, project, tmp_path):
     job = cluster.submit(*holding(tmp_path, num_workers=[1, 2], ranks=1, nodes=1), folder=project)
     rank = psutil.Process(int(begun(job, tmp_path)[0].name.rpartition("-")[2]))

@@ -249,6 +249,21 @@ def tells_its_surroundings(ctx):
     return loader
 
 
+def needs_a_cpu_of_rays(ctx):
+    """Its task comes after any that another job has queued on its node."""
+    ray = importlib.import_module("ray")
+    folder = Path(ctx.options["folder"])
+    (folder / f"began-{ctx.rank}").write_text(ctx.node_ids[0])
+    while not (folder / "go").exists():
+        time.sleep(0.05)
+    task = ray.remote(lambda: 0).options(label_selector={"ray.io/node-id": ctx.node_ids[0]})
+    ray.get(task.options(num_cpus=0).remote())  # from here on it is lent the CPUs
+    while not (folder / "taken").exists():
+        time.sleep(0.05)
+    ray.get(task.remote())
+    return sound(ctx)
+
+
 def copies_slowly(ctx):
     with open(f"{ctx.scratch}/copy", "wb", buffering=0) as copy:
         for _ in range(20):

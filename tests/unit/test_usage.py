@@ -13,6 +13,7 @@ import pytest
 from support import ROOT, own
 
 import feedbench
+from feedbench.orchestrator.sweep.resuming import resume_command
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Job
 from feedbench.orchestrator.cli import parser
@@ -203,3 +204,8 @@ def test_imports_point_one_way(folder, forbidden):
     files = [Path(parent, name) for parent, _, names in os.walk(ROOT / folder, followlinks=True) for name in names]
     pattern = re.compile(rf"^\s*(from|import) ({forbidden})\b", re.MULTILINE)
     assert [file.name for file in files if file.suffix == ".py" and pattern.search(file.read_text())] == []
+
+
+def test_the_resume_command_names_the_variables_that_it_needs_again(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "HF_TOKEN": "hush-hush", "A": "b"})
+    assert resume_command(["run"]).endswith(" run --resume  # with AWS_ENDPOINT_URL, HF_TOKEN as before")
