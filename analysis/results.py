@@ -70,7 +70,7 @@ class Results:
         """The loader, with those of its options that tell it from the run's other cells."""
         cell = result.cell
         varied = [f"{key}={value}" for key, value in cell.options.items() if len(self._values[cell.loader, key]) > 1]
-        return " ".join([cell.loader + " (ours)" * result.is_ours, *varied])
+        return " ".join([cell.loader + (" (ours)" if result.is_ours else ""), *varied])
 
     def _advice(self, group: RankingGroup) -> Advice:
         winner, tuned = group.winner, self.run.command == "tune"

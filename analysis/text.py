@@ -18,7 +18,7 @@ def count(number: int, noun: str) -> str:
 
 def listed(items: Iterable[object], most: int = 5) -> str:
     names = [str(item) for item in items]
-    return ", ".join(names[:most] + ["..."] * (len(names) > most))
+    return ", ".join(names[:most] + (["..."] if len(names) > most else []))
 
 
 def size(number: float) -> str:

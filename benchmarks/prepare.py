@@ -147,6 +147,12 @@ def _time_and_peak(**settings):
     return f"{seconds:.1f} s", f"{peak[0] / 1e3:.0f} MB"
 
 
+def _split_and_unsplit(file, modality):
+    split = _time_and_peak(input=file, modality=modality)
+    with patch.dict(MODALITIES, {modality: replace(MODALITIES[modality], piece_bytes=1 << 40)}):
+        row(file.name, modality, *split, *_time_and_peak(input=file, modality=modality))
+
+
 def sources():
     """the same 1 GB of text as one file of each kind: the time and the largest task's peak memory, then both unsplit"""
     import pyarrow.csv
@@ -165,9 +171,10 @@ def sources():
             shutil.copyfileobj(source, target)
     for file in (path, *sorted(packed.glob("*.*")), *(Path(made.shards(name)[0]) for name in OURS)):
         if not file.name.startswith("."):
-            split = _time_and_peak(input=file)
-            with patch.dict(MODALITIES, text=replace(MODALITIES["text"], piece_bytes=1 << 40)):
-                row(file.name, *split, *_time_and_peak(input=file))
+            _split_and_unsplit(file, "text")
+    with jsonl(150).open("rb") as source, pa.CompressedOutputStream(file := packed / "a.jsonl.zst", "zstd") as target:
+        shutil.copyfileobj(source, target)
+    _split_and_unsplit(file, "tokens")
     shutil.rmtree(packed)
 
 

@@ -28,8 +28,11 @@ def loader_context(
     shuffle: bool = True,
     drop_last: bool = False,
     seed: int = 0,
+    torch_threads: int | None = None,
 ) -> LoaderContext:
     """Call it on every rank, after your own `init_process_group`. Under a launcher that has none, it makes one."""
+    if torch_threads:
+        torch.set_num_threads(torch_threads)
     has_gpu = torch.cuda.is_available()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         if has_gpu:

@@ -52,7 +52,7 @@ class TextPipeline(Pipeline):
                     self._chars -= self._chars // 100
                 break
             # The first guess follows the data, so that about one text in ten needs a second try.
-            self._chars += self._chars // 10 * (chars == self._chars and chars < 16 * self.seq_len)
+            self._chars += self._chars // 10 if chars == self._chars and chars < 16 * self.seq_len else 0
             chars *= 2
         if not self._special:
             return encoding.ids[:wanted]

@@ -78,7 +78,7 @@ class WorkerWatch:
                 began = now()
                 batch = fetch(fetcher, index)
                 seconds = now() - began
-                unwatched = (unwatched - 1) * (seconds < 0.002)
+                unwatched = unwatched - 1 if seconds < 0.002 else 0
             else:
                 at = _SUMS * (1 + info.id % _MOST_WORKERS) if (info := get_worker_info()) else 0
                 fetcher.collate_fn = partial(collating, collate := fetcher.collate_fn)
@@ -91,7 +91,7 @@ class WorkerWatch:
                 sums[at + _WATCHED_SECONDS] += seconds
                 sums[at + _CPU_SECONDS] += cpu_seconds
                 sums[at + _QUEUED_SECONDS] += _queued_seconds() - queued
-                unwatched = 31 * (seconds < 0.002)
+                unwatched = 31 if seconds < 0.002 else 0
             sums[at + _SECONDS] += seconds
             sums[at + _BATCHES] += 1
             return batch

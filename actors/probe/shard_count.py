@@ -44,5 +44,5 @@ def _webdataset(pipeline: Any, ranks: int) -> ShardCount:
     files = len(pipeline.pipeline[0].urls)
     by_node = ranks > 1 and any(getattr(stage, "__name__", "") == "split_by_node" for stage in pipeline.pipeline)
     effective = len(range(dist.get_rank(), files, ranks)) if by_node else files
-    reduced_by = [f"split_by_node left {effective} for this rank"] * by_node
+    reduced_by = [f"split_by_node left {effective} for this rank"] if by_node else []
     return ShardCount(library="webdataset", files=files, effective=effective, reduced_by=reduced_by)

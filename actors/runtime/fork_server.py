@@ -120,7 +120,7 @@ class Child:
         error = f"exited with status {self._status}"
         if self._status < 0:
             error = f"was killed by {signal.Signals(-self._status).name}"
-            error += ", as when the node runs out of memory" * (self._status == -signal.SIGKILL)
+            error += ", as when the node runs out of memory" if self._status == -signal.SIGKILL else ""
         return Result(self.start.stage, self.start.rank, error=f"the process {error}")
 
     def stop(self, manner: str) -> RankExited:
@@ -135,7 +135,7 @@ class Child:
                 with suppress(OSError):
                     os.kill(pid, signal.SIGUSR1)
                 time.sleep(0.1)
-        deadline = time.monotonic() + _GENTLE_SECONDS * (manner == "gently")
+        deadline = time.monotonic() + (_GENTLE_SECONDS if manner == "gently" else 0)
         while not self._has_ended() and time.monotonic() < deadline:
             time.sleep(0.002)
         with suppress(OSError):

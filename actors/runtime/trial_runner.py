@@ -181,7 +181,9 @@ class TrialRunner:
             patience = max(self._spec.stall_timeout, *(least.get(phase, 0) for phase in phases))
             idle = time.monotonic() - moved
             if idle > patience:
-                return f"{STALLED}: no progress for {patience:g} s, {_whereabouts(heartbeats)}. The record has the stacks"
+                return (
+                    f"{STALLED}: no progress for {patience:g} s, {_whereabouts(heartbeats)}. The record has the stacks"
+                )
             if time.monotonic() - told > quiet_seconds:
                 told, quiet_seconds = time.monotonic(), min(2 * quiet_seconds, 600)
                 self._transport.tell(f"{self._spec.cell.name}: {_progress(heartbeats, idle, patience)}.")

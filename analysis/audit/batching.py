@@ -75,7 +75,7 @@ def idle_workers(index: int, rank: RankEpoch, shards: ShardCount | None, ranks: 
         return
     workers, busy = len(made), len(made) - len(idle)
     message = (
-        f"{len(idle)} of {workers} workers on rank {index} delivered nothing (worker{'s' * (len(idle) > 1)} "
+        f"{len(idle)} of {workers} workers on rank {index} delivered nothing (worker{'s' if len(idle) > 1 else ''} "
         f"{listed(idle, 8)})"
     )
     if shards and shards.effective < workers:

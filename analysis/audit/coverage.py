@@ -75,7 +75,7 @@ class Coverage:
 
     def _named(self, codes: list[int]) -> str:
         assert self.ids
-        return f"id{'s' * (len(codes) > 1)} {listed(map(self.ids.name, codes))}"
+        return f"id{'s' if len(codes) > 1 else ''} {listed(map(self.ids.name, codes))}"
 
     def _sources(self, is_involved: Callable[[np.ndarray], np.ndarray]) -> str:
         """The ranks, and their workers, that delivered the samples in question."""
@@ -87,7 +87,9 @@ class Coverage:
                 workers.update((np.flatnonzero(np.bincount(rank.workers[batches] + 1)) - 1).tolist())
             if workers:
                 seen = sorted(workers - {-1})
-                places.append(f"rank {index}" + (f" (worker{'s' * (len(seen) > 1)} {listed(seen, 8)})" if seen else ""))
+                places.append(
+                    f"rank {index}" + (f" (worker{'s' if len(seen) > 1 else ''} {listed(seen, 8)})" if seen else "")
+                )
         return listed(places, 4)
 
     def _duplicates(self, number: int) -> Finding:

@@ -25,7 +25,7 @@ def subject_of(group: RankingGroup, with_hardware: bool) -> str:
     subject = (
         f"{'own data' if cell.dataset == 'own' else cell.dataset}, batch {cell.batch_size}, {count(cell.ranks, 'rank')}"
     )
-    return subject + f", on {result.typical.hardware}" * with_hardware
+    return subject + (f", on {result.typical.hardware}" if with_hardware else "")
 
 
 def recommendation(group: RankingGroup, label: Callable[[CellResult], str], tuned: bool) -> str:
@@ -34,7 +34,7 @@ def recommendation(group: RankingGroup, label: Callable[[CellResult], str], tune
 
     winner = group.winner
     if not winner:
-        floor = " and the floor on the shuffle score (--min-shuffle-score)" * tuned
+        floor = " and the floor on the shuffle score (--min-shuffle-score)" if tuned else ""
         return f"Nothing can be recommended: no loader passed the audit{floor} with a new order in each epoch."
     text = f"Use {named(winner)}: {winner.rate:,.0f} samples/s"
     if (busy := winner.figures["accelerator_util_pct"]) is not None:
@@ -46,11 +46,11 @@ def recommendation(group: RankingGroup, label: Callable[[CellResult], str], tune
         text += f". Of {count(len(group.cells), 'finalist')}, it is the cheapest within 3% of the fastest"
         text += f" over {count(len(winner.rates), 'fresh repeat')}"
     elif tied:
-        names = ", ".join(map(named, tied[:3])) + f" and {len(tied) - 3} more" * (len(tied) > 3)
+        names = ", ".join(map(named, tied[:3])) + (f" and {len(tied) - 3} more" if len(tied) > 3 else "")
         text += f". The repeats cannot tell it from {names}, and it is the cheapest of them in CPU and memory"
     elif rivals:
         text += f". That is {winner.rate / rivals[0].rate:.2f}x the next, {named(rivals[0])}"
-        text += ", from a single repeat, which cannot show how sure that is" * (len(winner.rates) < 2)
+        text += ", from a single repeat, which cannot show how sure that is" if len(winner.rates) < 2 else ""
     if group.best_other:
         text += f". The best other loader is {named(group.best_other)}: {group.best_other.rate:,.0f} samples/s"
     if winner.verdict == "unchecked":

@@ -76,5 +76,5 @@ def epoch_files(result: CellResult) -> tuple[str, Iterator[dict[str, Any]]]:
         for number, epoch in enumerate([] if result.error else trial.epochs)
     )
     options = rest.removesuffix(f"-ranks{cell.ranks}").removeprefix("-")
-    parts = stem, f"w{cell.num_workers}", options, f"ranks{cell.ranks}" * (cell.ranks > 1)
+    parts = stem, f"w{cell.num_workers}", options, (f"ranks{cell.ranks}" if cell.ranks > 1 else "")
     return "_".join(filter(None, parts)), rows

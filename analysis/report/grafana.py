@@ -35,7 +35,7 @@ def dashboard() -> dict[str, Any]:
                     "refId": "A",
                     "expr": query(gauge),
                     "legendFormat": "{{loader}} {{dataset}} bs{{batch_size}} {{node}}"
-                    + " GPU {{gpu}}" * gauge.startswith("gpu"),
+                    + (" GPU {{gpu}}" if gauge.startswith("gpu") else ""),
                 }
             ],
         }

@@ -42,7 +42,7 @@ def spread(result: CellResult) -> str:
 
 
 def place(result: CellResult) -> str:
-    return f"{result.place or '-'}{'*' * result.recommended}"
+    return f"{result.place or '-'}{'*' if result.recommended else ''}"
 
 
 def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
@@ -139,7 +139,7 @@ def small_print(results: Results) -> list[str]:
     rows = in_reading_order(results)
     lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in rows)]
     skipped: dict[str, dict[str, None]] = {}
-    for result in results.results * (results.run.command == "audit"):
+    for result in results.results if results.run.command == "audit" else []:
         for kind, reason in result.typical.audit.skipped.items():
             skipped.setdefault(reason, {})[kind] = None
     lines += [f"not checked: {', '.join(kinds)} ({reason})" for reason, kinds in skipped.items()]

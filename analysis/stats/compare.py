@@ -128,7 +128,7 @@ def compare(old: Results, new: Results) -> Comparison:
         elif after.error and not before.error:
             change.outcome, change.detail = "failed", after.error
         elif before.error:
-            change.outcome, change.detail = "cannot tell", f"it failed in the old run{' too' * bool(after.error)}"
+            change.outcome, change.detail = "cannot tell", f"it failed in the old run{' too' if after.error else ''}"
         else:
             known = {(f.kind, severity) for f in before.findings for severity in (f.severity, "warn")}
             change.new_findings = [vars(f) for f in after.findings if (f.kind, f.severity) not in known]

@@ -75,7 +75,8 @@ def diagnose(record: TrialRecord, times: list[Timing], cpu_seconds: float | None
         has_step and alone and f"The loader alone gives {alone:,.0f}/s",
         cold and alone and f"From a cold cache it gives {cold:,.0f}/s, {cold / alone:.0%} of that with a warm one",
         bound != "step" and speedup and f"With no stall, training would be {speedup:.1f}x as fast",
-        cores and f"Each GPU needs {f'about {cores:.1f}' if cores >= 0.1 else 'under 0.1'} cores at the step's own pace",
+        cores
+        and f"Each GPU needs {f'about {cores:.1f}' if cores >= 0.1 else 'under 0.1'} cores at the step's own pace",
     ]
     what = {"step": "the step", "slow rank": "one slow rank", "transform": "decoding and transforming"}.get(
         bound, bound
@@ -117,7 +118,7 @@ def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None)
     is_built_in = ":" not in record.cell.loader
     shared = 0 if shared > 2 * making and not is_built_in else shared  # then the loader does not call it
     transform = min(shared if is_built_in and each is not None else max(shared, on_core), making)
-    collating = min(sum(fetch.collate_seconds for fetch, _ in seen), making) * is_built_in
+    collating = min(sum(fetch.collate_seconds for fetch, _ in seen), making) if is_built_in else 0
     copying = max(collating - transform, 0)
     if any(fetch.in_rank for fetch, _ in seen):  # with no workers, nothing is handed over
         transform, copying = transform + copying, 0

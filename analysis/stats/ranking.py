@@ -87,5 +87,5 @@ def _add_scaling(results: list[CellResult]) -> None:
         series[repr((result.cell.model_dump(exclude={"name", "ranks"}), result.typical.hardware))].append(result)
     for members in series.values():
         base = min(members, key=lambda result: result.cell.ranks)
-        for result in members * (len(members) > 1):
+        for result in members if len(members) > 1 else []:
             result.scaling_efficiency = (result.rate / result.cell.ranks) / (base.rate / base.cell.ranks)

@@ -104,7 +104,7 @@ def search(
     if fed := [n for n in ranked if _is_fed(looks[n].figures) and mean[n] > mean[ranked[0]] - 2 * _NOISE]:
         finalists = list(dict.fromkeys([*finalists, min(fed, key=lambda number: cells[number].num_workers)]))
     rng = random.Random(seed)
-    for repeat in range(repeats * bool(finalists)):  # a round has them all, so that drift falls on all alike
+    for repeat in range(repeats if finalists else 0):  # a round has them all, so that drift falls on all alike
         yield [Request(cells[number], repeat) for number in rng.sample(finalists, len(finalists))]
 
 

@@ -60,7 +60,7 @@ def summarise(record: TrialRecord) -> TrialSummary:
         record.model,
         record.error,
         record.unfinished,
-        record.log * bool(record.error),
+        record.log if record.error else "",
         shared_nodes=record.foreign_cpus > 0,
     )
     if record.nodes:

@@ -38,13 +38,15 @@ def dry_run(job: Job, command: Command) -> tuple[list[RenderableType], dict[str,
         f"\n{f'A search of {len(cells):,} settings, with trials' if command == 'tune' else size} of "
         f"{count(plan.job.epochs, 'epoch')}"
         f"{f' of at most {job.max_batches:,} batches' if job.max_batches else ''}, step {plan.step}.",
-        f"Available: {'up to ' * capacity.autoscales}{count(capacity.most_nodes, 'node')} with "
+        f"Available: {'up to ' if capacity.autoscales else ''}{count(capacity.most_nodes, 'node')} with "
         f"{count(capacity.cpus, 'CPU')} and {count(capacity.gpus, 'GPU')} each.",
     ]
     for name, data in plan.data.items():
         if data:
             shape = f"{count(data.manifest.samples, 'sample')} in {count(len(data.manifest.shard_samples), 'shard')}"
-            lines.append(f"{name}: {shape} at {data.folder}{' (the built-in sample)' * data.manifest.built_in_sample}.")
+            lines.append(
+                f"{name}: {shape} at {data.folder}{' (the built-in sample)' if data.manifest.built_in_sample else ''}."
+            )
         elif plan.datasets:
             lines.append(f"{name}: the built-in sample, which would be prepared in {plan.datasets.folder}.")
     lines += [f"note: {note}" for note in plan.notes]

@@ -61,7 +61,9 @@ class NodePool:
                 told = True
             if time.monotonic() > deadline:
                 busy = len(self._candidates(nodes.alive())) >= least
-                cause = "Another job holds the rest, or their GPUs" if busy else "The autoscaler has not started the rest"
+                cause = (
+                    "Another job holds the rest, or their GPUs" if busy else "The autoscaler has not started the rest"
+                )
                 raise UsageError(
                     f"after {patience:g} s the sweep has {holding} that it needs. {cause}. "
                     "Look at `ray status`, or raise --node-timeout."

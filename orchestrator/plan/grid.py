@@ -91,7 +91,9 @@ class Grid:
                 swept = "".join(f"-{key}={shown[key]}" for key, values in axes[loader].items() if len(values) > 1)
                 if not re.fullmatch(r"[\w=.+-]{0,100}", swept, re.ASCII):
                     swept = f"-options{variants[loader].index(chosen)}"
-                name = f"{slugs[loader]}-{dataset}-bs{batch_size}-w{workers}{swept}" + f"-ranks{ranks}" * (ranks > 1)
+                name = f"{slugs[loader]}-{dataset}-bs{batch_size}-w{workers}{swept}" + (
+                    f"-ranks{ranks}" if ranks > 1 else ""
+                )
                 if name in self.options:  # such as 1 and "1"
                     name = name.replace(swept, f"-options{variants[loader].index(chosen)}")
                 self.options[name] = chosen
@@ -125,7 +127,7 @@ class Grid:
         if samples < least:
             raise UsageError(
                 f"{data.folder} has {count(samples, 'sample')}, too few to give each of {count(ranks, 'rank')} a "
-                f"batch. Lower --ranks{' or --batch-size' * self._job.drop_last}, or prepare {least:,} or more."
+                f"batch. Lower --ranks{' or --batch-size' if self._job.drop_last else ''}, or prepare {least:,} or more."
             )
         readers = ranks * max(workers, 1)
         if loader in BUILT_IN and BUILT_IN[loader].splits_by_shard and shards < readers:

@@ -125,7 +125,7 @@ class Plan:
             modules += references.libraries_of(reference)
         if not self.is_audit:
             modules += [kind.import_name for kind in self.modalities.values()]
-            modules += ["pyarrow.parquet"] * (not self.job.samples)
+            modules += ["pyarrow.parquet"] if not self.job.samples else []
             for data in filter(None, self.data.values()):  # a store's client would start a thread, which a fork loses
                 if "text" in data.manifest.kind.fields and not self.transform and not storage.is_remote(data.folder):
                     modules.append(f"{MODALITIES['text'].import_name}:load:{data.tokenizer_file}")

@@ -63,7 +63,7 @@ class Passes:
 
     def _unpacked(self) -> list[FileRange]:
         parts, piece_bytes = self._found.parts, self._found.piece_bytes
-        large = [] if self._most_units else worth_unpacking(parts, piece_bytes)
+        large = [] if self._most_units else worth_unpacking(parts, self._reading.wanted, piece_bytes)
         if large:
             say(f"Unpacking {count(len({parts[i].path for i in large}), 'file')}, to be read in parallel")
         calls = ((self._staging.work, index, parts[index], self._reading.wanted, piece_bytes) for index in large)
@@ -93,7 +93,7 @@ class Passes:
                 room = self._most_units - units if self._most_units else float("inf")
                 starts = []
                 for part, lines in zip(piece, spooled.lines, strict=True):
-                    starts.append(lines_before := lines_before * part.continues)
+                    starts.append(lines_before := lines_before if part.continues else 0)
                     lines_before += lines
                 for bad in spooled.bad:
                     if bad.units_before < room:

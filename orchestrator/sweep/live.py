@@ -64,8 +64,8 @@ class Live:
                 running = ray.get(self._pool.broker.running.remote(), timeout=5)
                 self._pool.pass_on_messages()
                 points, lines = self._look(running)
-                self._bar.update(self._task, description="; ".join(lines[:2]) + " ..." * (len(lines) > 2))
-                for sink in self._sinks * (not self._stop.is_set()):
+                self._bar.update(self._task, description="; ".join(lines[:2]) + (" ..." if len(lines) > 2 else ""))
+                for sink in [] if self._stop.is_set() else self._sinks:
                     sink.push(points)
 
     def _look(self, running: dict[str, tuple[list[str], Report | None]]) -> tuple[list[Point], list[str]]:

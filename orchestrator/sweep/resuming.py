@@ -52,7 +52,7 @@ def run_to_resume(plan: Plan, output_dir: str) -> RunRecord:
         return (
             changed
             or upgraded
-            or ["the data, your code or the node's size has changed"] * (run.job_digest != plan.digest())
+            or (["the data, your code or the node's size has changed"] if run.job_digest != plan.digest() else [])
         )
 
     if found := next((run for run in reversed(runs) if not changes(run)), None):

@@ -25,6 +25,7 @@ def make_loader({parameters}):
         drop_last={spec.drop_last},
         seed={spec.seed},
         options={options},
+        torch_threads=1,  # as measured: idle ones spin on the workers' cores. Leave it out to train on the CPU
     )
     return make(ctx)
 

@@ -21,7 +21,7 @@ def tuning_schedule(plan: Plan, on_gpu: bool, at_once: int) -> "Schedule":
     def space(cell: Cell) -> tuple[str, int]:
         return cell.dataset, cell.ranks
 
-    floor = plan.job.min_shuffle_score * plan.job.shuffle
+    floor = plan.job.min_shuffle_score if plan.job.shuffle else 0
     for _, cells in groupby(sorted(plan.cells, key=space), space):
         rounds = search(list(cells), plan.job.repeats, floor, at_once, plan.job.seed)
         with suppress(StopIteration):

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,7 +20,8 @@ from hypothesis import strategies as st
 from support import stored, write_jsonl
 
 import feedbench
-from feedbench.actors.prepare.pieces import FieldSpec, File
+from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.prepare.pieces import FieldSpec, File, FileRange
 from feedbench.actors.prepare.sources import delimited as csv_source
 from feedbench.actors.prepare.sources import jsonl, listing, streams, survey, tars, unpacking
 
@@ -34,6 +36,12 @@ def prepare(tokenizer):
         return feedbench.prepare(input=source, **{"formats": "parquet", "shards": 1, "tokenizer": tokenizer} | settings)
 
     return call
+
+
+def in_pieces(monkeypatch, modality, piece_bytes):
+    """Text is then unpacked as tokens are, since it is the easier to check."""
+    monkeypatch.setitem(MODALITIES, modality, replace(MODALITIES[modality], piece_bytes=piece_bytes))
+    monkeypatch.setattr(unpacking, "_AS_FAST_AS_A_COPY", set())
 
 
 def texts(prepared):
@@ -101,7 +109,7 @@ def test_every_way_of_saving_gives_the_same_samples_whole_or_in_pieces(prepare, 
     Path(name).write_bytes(SAVED_AS[name])
     assert texts(prepare(name)) == TEXTS
     capsys.readouterr()
-    monkeypatch.setitem(survey._PIECE_BYTES, "text", len(SAVED_AS[name]) // (3 if "tar.gz" in name else 9))
+    in_pieces(monkeypatch, "text", len(SAVED_AS[name]) // (3 if "tar.gz" in name else 9))
     assert texts(prepare(name, output_dir="in-pieces")) == TEXTS
     assert re.search(r"in \d+ pieces", capsys.readouterr().err)
     assert Path(name).read_bytes() == SAVED_AS[name]
@@ -158,7 +166,7 @@ def test_a_broken_file_is_never_skipped(prepare):
 
 
 def test_a_split_file_keeps_its_order_line_numbers_and_limit(prepare, monkeypatch):
-    monkeypatch.setitem(survey._PIECE_BYTES, "text", 200)
+    in_pieces(monkeypatch, "text", 200)
     write_jsonl("a.jsonl", [*map(str, range(90)), {"wrong": 1}])
     with pytest.raises(feedbench.UsageError, match="line 91:"):
         prepare("a.jsonl")
@@ -171,7 +179,7 @@ def test_a_csv_read_in_pieces_gives_the_same_samples_and_bad_lines(prepare, monk
     Path("a.csv").write_bytes(f"n{between}text\n0{between}first\n{rows}".encode())
     found = []
     for size in (1000, piece_bytes):
-        monkeypatch.setitem(survey._PIECE_BYTES, "text", size)
+        in_pieces(monkeypatch, "text", size)
         prepared = prepare("a.csv", on_bad_sample="skip", output_dir=str(size))
         found.append((texts(prepared), [file.read_text() for file in Path(prepared.folder).glob("skipped.jsonl")]))
     assert found[0] == found[1]
@@ -188,9 +196,15 @@ def test_ordinary_csv_and_tar_are_entered_where_a_sample_begins():
         assert [part.ended for part in parts[:-1]] == [part.began for part in parts[1:]]
 
 
+@pytest.mark.parametrize(("modality", "unpacked"), [("text", []), ("tokens", [0])])
+def test_json_lines_are_unpacked_only_for_slow_work(modality, unpacked):
+    parts = [FileRange(jsonl.read, "a.jsonl.gz", 1 << 30)]
+    assert unpacking.worth_unpacking(parts, FieldSpec(modality), 1 << 20) == unpacked
+
+
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.parquet"])
 def test_an_unpacked_file_is_still_named_with_its_line(prepare, monkeypatch, name):
-    monkeypatch.setitem(survey._PIECE_BYTES, "text", 1000)
+    in_pieces(monkeypatch, "text", 1000)
     rows = [{"text": text} for text in [*map(str, range(4999)), None]]
     Path("a.jsonl.gz").write_bytes(gzip.compress(Path(write_jsonl("a.jsonl", rows)).read_bytes()))
     pq.write_table(pa.Table.from_pylist(rows), "a.parquet", row_group_size=3000)
@@ -259,7 +273,7 @@ def test_a_sample_past_the_limit_is_never_unpacked_to_the_disk(monkeypatch, name
     ],
 )
 def test_a_terabyte_that_never_ends_its_line_is_refused_at_once(prepare, monkeypatch, name, start, expected):
-    monkeypatch.setitem(survey._PIECE_BYTES, "text", 1000)
+    in_pieces(monkeypatch, "text", 1000)
     Path(name).write_bytes(zstandard.compress(start) + zstandard.compress(bytes(1 << 24)) * (1 << 16))
     with pytest.raises(feedbench.UsageError, match=expected):
         prepare(name)
@@ -290,7 +304,7 @@ def test_every_kind_is_read_below_odd_names(prepare, monkeypatch, name):
     (folder := Path(odd := "".join(ODD), odd)).mkdir(parents=True)
     (folder / f"{odd}{name}").write_bytes(SAVED_AS[name])
     monkeypatch.chdir(odd)
-    monkeypatch.setitem(survey._PIECE_BYTES, "text", len(SAVED_AS[name]) // 3)
+    in_pieces(monkeypatch, "text", len(SAVED_AS[name]) // 3)
     prepared = prepare(odd)
     assert (
         pq.ParquetFile(io.BytesIO(Path(prepared.shards("parquet")[0]).read_bytes())).read()["text"].to_pylist() == TEXTS
@@ -318,7 +332,7 @@ def test_a_folder_of_copies_in_several_formats_is_refused(prepare, data_dir):
 @pytest.mark.parametrize("format", ["parquet", "webdataset", "mds", "arrow"])
 def test_existing_shards_give_their_samples(prepare, data_dir, modality, format, monkeypatch):
     if format == "mds":
-        monkeypatch.setitem(survey._PIECE_BYTES, modality, 500)
+        in_pieces(monkeypatch, modality, 500)
     again = prepare(data_dir / modality / format, modality=modality, seq_len=16)
     assert stored(again) == pq.read_table(data_dir / modality / "parquet").to_pylist()
 
@@ -343,7 +357,7 @@ def test_tokens_are_packed_with_an_end_of_text_between_documents(prepare, tokeni
 
     from feedbench.actors.prepare.sample import documents
 
-    monkeypatch.setitem(survey._PIECE_BYTES, "tokens", 3000)
+    in_pieces(monkeypatch, "tokens", 3000)
     written = [*documents(40, 60), "", " ".join(documents(1200))]  # the last is tokenised in stretches
     assert len(written[-1]) > 1 << 20
     prepared = prepare(write_jsonl("a.jsonl", written), modality="tokens", seq_len=50, shards=7)

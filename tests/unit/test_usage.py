@@ -13,13 +13,13 @@ import pytest
 from support import ROOT, own
 
 import feedbench
-from feedbench.orchestrator.sweep.resuming import resume_command
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Job
 from feedbench.orchestrator.cli import parser
 from feedbench.orchestrator.cluster.capacity import Capacity
 from feedbench.orchestrator.config.job_file import load_job
 from feedbench.orchestrator.plan.plan import Plan
+from feedbench.orchestrator.sweep.resuming import resume_command
 
 
 @pytest.fixture

@@ -143,7 +143,7 @@ def _find_header(top: list[str], wanted: FieldSpec, tabs_first: bool) -> tuple[i
     """The first line that names the column we need. Titles may stand above it."""
     needed = [plain(name) for name in next(iter(wanted.names.values()))]
     for at, line in enumerate(top):
-        for delimiter in "\t" * tabs_first + _DELIMITERS:
+        for delimiter in ("\t" if tabs_first else "") + _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter), [])
             names = [plain(cell) for cell in cells]
             if found := next((name for name in needed if name in names), None):

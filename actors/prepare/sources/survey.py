@@ -154,7 +154,9 @@ def _choose(folder: str, files: list[File], wanted: FieldSpec, notes: list[str])
         by_kind.pop("notes", None)
     if left := [file.path for group in by_kind.values() for file in group if file not in chosen]:
         names = ", ".join(posixpath.basename(path) for path in left[:3])
-        notes.append(f"Left out {len(left)} file(s) of other kinds in {folder}: {names}{', ...' * (len(left) > 3)}")
+        notes.append(
+            f"Left out {len(left)} file(s) of other kinds in {folder}: {names}{', ...' if len(left) > 3 else ''}"
+        )
     return chosen
 
 

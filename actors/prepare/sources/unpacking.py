@@ -22,13 +22,15 @@ _SPLITTERS = {
     tars.read: tars.split,
     tables.read_parquet: tables.split_parquet,
 }
+_AS_FAST_AS_A_COPY = {jsonl.read, tables.read_parquet}  # of text that is not to be tokenised
 _CHUNK_BYTES = 1 << 20
 _FEW = 8  # among more parts of its size, a task for each keeps a node busy with no copy
 
 
-def worth_unpacking(parts: list[FileRange], piece_bytes: int) -> list[int]:
+def worth_unpacking(parts: list[FileRange], wanted: FieldSpec, piece_bytes: int) -> list[int]:
+    readers = _SPLITTERS.keys() - (_AS_FAST_AS_A_COPY if wanted.kind.fields == ("text",) else set())
     least = max(2 * piece_bytes, sum(part.size for part in parts) // _FEW)
-    return [index for index, part in enumerate(parts) if part.size > least and part.reader in _SPLITTERS]
+    return [index for index, part in enumerate(parts) if part.size > least and part.reader in readers]
 
 
 def unpack(part: FileRange, wanted: FieldSpec, location: str) -> None:

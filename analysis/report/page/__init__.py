@@ -34,16 +34,16 @@ def _charted(results: Results) -> list[dict[str, Any]]:
     return [
         {
             "name": result.cell.name,
-            "view": f"{result.cell.dataset}, {result.cell.ranks} rank{'s' * (result.cell.ranks > 1)}"
-            + f", {result.typical.hardware}" * several,
-            "loader": printable(result.cell.loader + " (ours)" * result.is_ours),
+            "view": f"{result.cell.dataset}, {result.cell.ranks} rank{'s' if result.cell.ranks > 1 else ''}"
+            + (f", {result.typical.hardware}" if several else ""),
+            "loader": printable(result.cell.loader + (" (ours)" if result.is_ours else "")),
             "setup": printable(f"{results.label(result)}, w{result.cell.num_workers}"),
             "batch": result.cell.batch_size,
             "rate": result.rate,
             "interval": result.interval,
             "stall": result.figures["data_stall_pct"],
             "shuffle": result.shuffle_score,
-            "doubts": result.marks + ["audit failed"] * (result.verdict == "fail"),
+            "doubts": result.marks + (["audit failed"] if result.verdict == "fail" else []),
             "recommended": result.recommended,
             "stepMs": [float(f"{value:.4g}") for value in result.typical.step_ms],
             "overTime": result.typical.over_time,
