@@ -216,6 +216,7 @@ class RunRecord(Frozen):
     repeats: int
     notes: list[str]
     resume_command: str | None = None
+    resume_variables: list[str] = Field(default=[])
 
 
 def save_trial(run_folder: str, record: TrialRecord) -> None:

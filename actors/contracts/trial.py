@@ -22,6 +22,11 @@ class Cell(Frozen):
     ranks: int
     options: dict[str, Any]
 
+    @property
+    def is_built_in(self) -> bool:
+        """A user's loader goes by file.py:fn or module:fn."""
+        return ":" not in self.loader
+
 
 def trial_name(cell: Cell, repeat: int, screening: bool) -> str:
     return f"{cell.name}-{'screen' if screening else f'r{repeat}'}"

@@ -50,7 +50,8 @@ _ALONE_SECONDS = 3
 
 def run_rank(start: Start, counters: Any) -> Any:
     rank = Rank(start, counters)
-    result = getattr(rank, start.purpose)()
+    stages = {"sample": rank.sample, "measure": rank.measure, "resume": rank.resume, "alone": rank.alone}
+    result = stages[start.purpose]()
     rank.meet()  # none may leave while another still reads from it, as Ray Data's ranks do from the first
     return result
 

@@ -178,6 +178,8 @@ def remarks(results: Results) -> Iterator[RenderableType]:
         yield from (_indented(line, 2) for line in what_is_missing(results))
         if results.run.command != "tune":
             yield Text(printable(f"To finish the run: {results.run.resume_command or 'add --resume'}"), no_wrap=True)
+            if names := results.run.resume_variables:
+                yield Text(printable(f"Give it the same {', '.join(names)}."))
 
 
 def health(checks: list[Check]) -> Iterator[RenderableType]:

@@ -84,7 +84,7 @@ def judge(pairs: list[tuple[list[float], list[float]]]) -> list[tuple[Outcome, s
 def _options(before: CellResult, after: CellResult) -> dict[str, tuple[Any, Any]]:
     """A built-in loader's are recorded with their defaults, so one that only a run has is new in that release."""
     old, new = before.cell.options, after.cell.options
-    is_users = ":" in after.cell.loader
+    is_users = not after.cell.is_built_in
     return {key: (old.get(key), new.get(key)) for key in old | new if is_users or (key in old and key in new)}
 
 

@@ -115,7 +115,7 @@ def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None)
         handing = sum(max(f.processes * t.stall_seconds - f.seconds, 0) for f, t in seen if not f.in_rank)
     elif cpu_seconds and cpu_seconds > waited:  # other processes work for it, as Ray Data's do
         making = on_core = cpu_seconds
-    is_built_in = ":" not in record.cell.loader
+    is_built_in = record.cell.is_built_in
     shared = 0 if shared > 2 * making and not is_built_in else shared  # then the loader does not call it
     transform = min(shared if is_built_in and each is not None else max(shared, on_core), making)
     collating = min(sum(fetch.collate_seconds for fetch, _ in seen), making) if is_built_in else 0

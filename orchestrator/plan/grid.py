@@ -91,9 +91,8 @@ class Grid:
                 swept = "".join(f"-{key}={shown[key]}" for key, values in axes[loader].items() if len(values) > 1)
                 if not re.fullmatch(r"[\w=.+-]{0,100}", swept, re.ASCII):
                     swept = f"-options{variants[loader].index(chosen)}"
-                name = f"{slugs[loader]}-{dataset}-bs{batch_size}-w{workers}{swept}" + (
-                    f"-ranks{ranks}" if ranks > 1 else ""
-                )
+                on_ranks = f"-ranks{ranks}" if ranks > 1 else ""
+                name = f"{slugs[loader]}-{dataset}-bs{batch_size}-w{workers}{swept}{on_ranks}"
                 if name in self.options:  # such as 1 and "1"
                     name = name.replace(swept, f"-options{variants[loader].index(chosen)}")
                 self.options[name] = chosen
@@ -125,9 +124,10 @@ class Grid:
         samples, shards = data.manifest.samples, len(data.manifest.shard_samples)
         least = ranks * (batch_size if self._job.drop_last else 1)
         if samples < least:
+            to_lower = "--ranks or --batch-size" if self._job.drop_last else "--ranks"
             raise UsageError(
                 f"{data.folder} has {count(samples, 'sample')}, too few to give each of {count(ranks, 'rank')} a "
-                f"batch. Lower --ranks{' or --batch-size' if self._job.drop_last else ''}, or prepare {least:,} or more."
+                f"batch. Lower {to_lower}, or prepare {least:,} or more."
             )
         readers = ranks * max(workers, 1)
         if loader in BUILT_IN and BUILT_IN[loader].splits_by_shard and shards < readers:

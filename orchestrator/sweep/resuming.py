@@ -26,9 +26,12 @@ def resume_command(words: Sequence[str]) -> str:
     elif script.endswith("__main__.py"):
         program = ["python", "-m", "feedbench"]
     submit = ["ray", "job", "submit", "--working-dir", ".", "--"] if in_job_copy() else []
-    command = redact(shlex.join([*submit, *program, *(word for word in words if word != "--resume"), "--resume"]))
-    needed = sorted(filter(_NEEDED_AGAIN.fullmatch, os.environ))
-    return f"{command}  # with {', '.join(needed)} as before" if needed else command
+    return redact(shlex.join([*submit, *program, *(word for word in words if word != "--resume"), "--resume"]))
+
+
+def variables_to_resume() -> list[str]:
+    """Their names alone. The command does not carry them, and without them it may reach another store."""
+    return sorted(filter(_NEEDED_AGAIN.fullmatch, os.environ))
 
 
 def run_to_resume(plan: Plan, output_dir: str) -> RunRecord:

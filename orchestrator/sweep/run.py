@@ -34,7 +34,7 @@ from feedbench.orchestrator.prepare.driver import prepare
 from feedbench.orchestrator.sweep import run_folder
 from feedbench.orchestrator.sweep.data_guard import DataGuard
 from feedbench.orchestrator.sweep.local_ranks import local_ranks
-from feedbench.orchestrator.sweep.resuming import run_to_resume
+from feedbench.orchestrator.sweep.resuming import run_to_resume, variables_to_resume
 from feedbench.orchestrator.sweep.scripts import script
 from feedbench.orchestrator.sweep.search import tuning_schedule
 from feedbench.orchestrator.sweep.stopping import Interrupted, sigterm_as_ctrl_c
@@ -155,6 +155,7 @@ class Run:
                 repeats=plan.job.repeats,
                 notes=list(map(redact, plan.notes)),
                 resume_command=None if plan.command == "tune" else self._resume_command,
+                resume_variables=variables_to_resume(),
             )
             run_folder.save_run(self.folder, self.record)
 

@@ -69,13 +69,11 @@ def keep_experiment(scratch: str, folder: str) -> None:
     """Ray Tune's own account of the trials. Each --resume adds one."""
     taken = storage.children(folder)
     name = next(name for number in count(1) if (name := "tune" if number == 1 else f"tune-{number}") not in taken)
-    files = [path for path in Path(scratch).rglob("*") if path.is_file()]
+    files = {
+        f"{folder}/{name}/{path.relative_to(scratch)}": path for path in Path(scratch).rglob("*") if path.is_file()
+    }
     with ThreadPoolExecutor(16) as pool:
-        list(
-            pool.map(
-                lambda path: storage.write(f"{folder}/{name}/{path.relative_to(scratch)}", path.read_bytes()), files
-            )
-        )
+        list(pool.map(storage.write, files, map(Path.read_bytes, files.values())))
 
 
 def write_derived(output_dir: str, results: Results) -> None:

@@ -289,7 +289,9 @@ def test_a_loader_that_another_job_starves_is_not_blamed(cluster, tmp_path):
 
 
 def test_a_trial_whose_task_is_killed_is_missing_and_the_printed_command_finishes_the_run(cluster, project, tmp_path):
-    job = cluster.submit(*holding(tmp_path, num_workers=[1, 2], ranks=1, nodes=1), folder=project)
+    job = cluster.submit(
+        "env", "NCCL_DEBUG=WARN", *holding(tmp_path, num_workers=[1, 2], ranks=1, nodes=1), folder=project
+    )
     rank = psutil.Process(int(begun(job, tmp_path)[0].name.rpartition("-")[2]))
     (task,) = until(lambda: [t for t in state(cluster, "tasks") if t["state"] == "RUNNING" and "planted" in t["name"]])
     psutil.Process(task["worker_pid"]).kill()
@@ -300,6 +302,7 @@ def test_a_trial_whose_task_is_killed_is_missing_and_the_printed_command_finishe
     assert re.search(rf"1 trial of {task['name']}: its Ray task was killed", output)
     assert ("No recommendation yet" in output, "Use " in output) == (True, False)
 
+    assert re.search("Give it the same .*NCCL_DEBUG", output)
     command = re.search(r"To finish the run: ray job submit --working-dir . -- (.*)", output)[1]
     output = finish(cluster.submit(*command.split(), folder=project))
     assert ("1 of 2 trials are done" in output, "Use " in output, "Missing" in output) == (True, True, False)

@@ -49,7 +49,8 @@ def test_warming_the_cache_reports_its_progress():
 
 PINNED = """
 import dataclasses, torch
-from feedbench.actors.loaders import RayOptions, ray_data
+from feedbench.actors.loaders import RayOptions
+from feedbench.actors.loaders.recipes import ray_data
 def make(ctx):
     devices = []
     torch.cuda.set_device = devices.append

@@ -24,7 +24,7 @@ def audit(tokenizer):
     return call
 
 
-def test_litdata_has_mended_its_batches_but_its_counter_overshoots(audit):
+def test_litdatas_batches_are_right_and_its_counter_overshoots(audit):
     from litdata import StreamingDataLoader, StreamingDataset
 
     (cell,) = audit("lit", "litdata", 100, 4, batch_size=4, epochs=2, check_resume=True)

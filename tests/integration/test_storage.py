@@ -81,7 +81,7 @@ class TestOnS3:
 
     def test_a_forked_child_reads_from_it(self, s3):
         assert storage.exists("s3://bucket/data/text/manifest.json")
-        with multiprocessing.get_context("fork").NodePool(1) as pool:
+        with multiprocessing.get_context("fork").Pool(1) as pool:
             assert pool.apply_async(storage.exists, ["s3://bucket/data/text/manifest.json"]).get(60)
 
     @pytest.mark.parametrize(

@@ -256,11 +256,11 @@ def needs_a_cpu_of_rays(ctx):
     (folder / f"began-{ctx.rank}").write_text(ctx.node_ids[0])
     while not (folder / "go").exists():
         time.sleep(0.05)
-    task = ray.remote(lambda: 0).options(label_selector={"ray.io/node-id": ctx.node_ids[0]})
+    task, here = ray.remote(lambda: 0), {"ray.io/node-id": ctx.node_ids[0]}
     ray.get(task.options(num_cpus=0).remote())  # from here on it is lent the CPUs
     while not (folder / "taken").exists():
         time.sleep(0.05)
-    ray.get(task.remote())
+    ray.get(task.options(label_selector=here).remote())
     return sound(ctx)
 
 

@@ -19,7 +19,6 @@ from feedbench.orchestrator.cli import parser
 from feedbench.orchestrator.cluster.capacity import Capacity
 from feedbench.orchestrator.config.job_file import load_job
 from feedbench.orchestrator.plan.plan import Plan
-from feedbench.orchestrator.sweep.resuming import resume_command
 
 
 @pytest.fixture
@@ -204,8 +203,3 @@ def test_imports_point_one_way(folder, forbidden):
     files = [Path(parent, name) for parent, _, names in os.walk(ROOT / folder, followlinks=True) for name in names]
     pattern = re.compile(rf"^\s*(from|import) ({forbidden})\b", re.MULTILINE)
     assert [file.name for file in files if file.suffix == ".py" and pattern.search(file.read_text())] == []
-
-
-def test_the_resume_command_names_the_variables_that_it_needs_again(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "HF_TOKEN": "hush-hush", "A": "b"})
-    assert resume_command(["run"]).endswith(" run --resume  # with AWS_ENDPOINT_URL, HF_TOKEN as before")
