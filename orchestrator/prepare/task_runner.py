@@ -67,11 +67,17 @@ class TaskRunner:
                 f"a task was killed each time that Ray ran it ({type(error).__name__}). {_GO_ON}"
             ) from None
         finally:  # none may still be writing when the folder is published or used again
-            # Ray aborts the driver if a task is cancelled while its answer is being stored, as the one that woke us is.
-            for result in reversed(running):
-                if not ray.wait([result], timeout=0, fetch_local=False)[0]:
-                    ray.cancel(result, force=True)
-            ray.wait(list(running), num_returns=len(running), timeout=30)
+            self._end(list(running))
+
+    def _end(self, calls: list[Any]) -> None:
+        """Ray aborts the driver if a task is cancelled just as it answers. So short ones are left to finish."""
+        import ray
+
+        for seconds, spared in ((0.2, 2 * self.cores), (2, 0)):
+            calls = ray.wait(calls, num_returns=len(calls), timeout=seconds, fetch_local=False)[1]
+            for call in reversed(calls[spared:]):  # the first are running, or next to, and the rest are queued
+                ray.cancel(call, force=True)
+        ray.wait(calls, num_returns=len(calls), timeout=30, fetch_local=False)
 
     def _result(self, call: Any) -> Any:
         """A task may rightly take hours. But one that has no node left to run on would wait forever."""

@@ -9,6 +9,7 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -530,3 +531,18 @@ def test_a_run_that_began_meanwhile_stops_the_publishing_and_the_work_is_kept(pr
     damage("data-output/.text.partial/new/mds/shard.00001.mds")
     assert corrupt(prepare(shards=2)) == []
     assert snapshot()["mds/shard.00000.mds"] == finished["mds/shard.00000.mds"]
+
+
+def test_tasks_that_fail_together_do_not_abort_the_driver():
+    program = """
+import tempfile
+from feedbench.orchestrator.prepare.task_runner import task_runner
+with task_runner(tempfile.mkdtemp(dir="."), [], None) as runner:
+    for _ in range(100):
+        try:
+            list(runner.in_order(lambda: 1 / 0, [()] * 6))
+        except ZeroDivisionError:
+            print("raised")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    assert (result.returncode, result.stdout.count("raised")) == (0, 100), result.stderr[-2000:]
