@@ -54,6 +54,10 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(_HOMES.get(name, "feedbench.orchestrator.api")), name)
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "helpers", "transforms"]
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """The command line. Returns its exit status."""
     try:

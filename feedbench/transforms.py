@@ -19,4 +19,4 @@ def shared(data: str | os.PathLike[str], seq_len: int = 128) -> Pipeline:
 
 def own(function: str | Callable[[Any], Any]) -> Pipeline:
     """Your function of one sample, or its name as for --transform."""
-    return UserPipeline(references.resolve(function, "the transform"))
+    return UserPipeline(references.as_guest(references.resolve(function, "the transform")))

@@ -1,6 +1,7 @@
 """A function that is named on the driver and called on a worker: a loader, a model or a transform."""
 
 import importlib
+import importlib.machinery
 import importlib.util
 import os
 import sys
@@ -18,22 +19,31 @@ class Reference(Frozen):
     source: str = ""  # a module's name, or a file's absolute path
     name: str = ""
     pickled: bytes | None = Field(None, exclude=True, repr=False)  # a function that was passed from Python
+    is_guest: bool = False  # in a user's own program, whose modules must not be shadowed by the file's neighbours
 
     def load(self) -> Callable[..., Any]:
         if self.pickled:
             import cloudpickle
 
             return cloudpickle.loads(self.pickled)
-        module = _import_file(self.source) if os.path.isabs(self.source) else importlib.import_module(self.source)
+        module = (
+            _import_file(self.source, self.is_guest)
+            if os.path.isabs(self.source)
+            else importlib.import_module(self.source)
+        )
         function: Any = reduce(getattr, self.name.split("."), module)
         return function
 
 
-def _import_file(path: str) -> Any:
+def _import_file(path: str, is_guest: bool) -> Any:
     """Import a file as if its folder were on the path, so that it finds its neighbours and its classes pickle."""
     folder, name = os.path.dirname(path), os.path.basename(path).removesuffix(".py").replace(".", "_")
-    if folder not in sys.path[:1]:
+    if is_guest and folder not in sys.path:
+        sys.path.append(folder)
+    elif not is_guest and folder not in sys.path[:1]:
         sys.path.insert(0, folder)
+    if is_guest and (found := importlib.machinery.PathFinder.find_spec(name)) and found.origin != path:
+        name += "_"
     while name in sys.modules and getattr(sys.modules[name], "__file__", None) != path:
         name += "_"  # a user's datasets.py must not take the library's place
     if name not in sys.modules:

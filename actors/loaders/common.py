@@ -10,12 +10,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 from feedbench.actors.contracts.context import LoaderContext
 from feedbench.actors.contracts.manifest import Manifest
 from feedbench.actors.contracts.modality import FIELDS
+from feedbench.actors.loaders import TorchOptions
 from feedbench.actors.loaders.partition import ShardRange, rank_sizes, stretches, worker_sizes
 
 
 def worker_settings(ctx: LoaderContext) -> dict[str, Any]:
     settings = {"num_workers": ctx.num_workers, "pin_memory": ctx.device.type == "cuda"}
-    return settings | {name: ctx.options[name] for name in ("prefetch_factor", "persistent_workers") if ctx.num_workers}
+    defaults = TorchOptions().model_dump() if ctx.num_workers else {}
+    return settings | {name: ctx.options.get(name, default) for name, default in defaults.items()}
 
 
 def unchanged(value: Any) -> Any:
@@ -39,7 +41,7 @@ class ByShard(IterableDataset[Any]):
     """For libraries that deal out whole shards, and so leave ranks unequal unless the counts happen to divide.
 
     Here the epoch's shards are laid end to end and cut by samples, so two readers may share a shard.
-    `read(stretches, seed)` yields one reader's batches.
+    `read(ranges, seed)` yields one reader's batches.
     """
 
     def __init__(self, ctx: LoaderContext, read: Callable[[list[ShardRange], int], Iterator[Any]]) -> None:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from feedbench.actors.contracts.context import LoaderContext
+from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.manifest import require_prepared
 from feedbench.actors.modalities.pipeline import Pipeline
 from feedbench.actors.runtime.process_group import share
@@ -31,6 +32,8 @@ def loader_context(
     torch_threads: int | None = None,
 ) -> LoaderContext:
     """Call it on every rank, after your own `init_process_group`. Under a launcher that has none, it makes one."""
+    if not isinstance(pipeline, Pipeline):
+        raise UsageError("loader_context takes transforms.own(function) or transforms.shared(data) as its pipeline.")
     if torch_threads:
         torch.set_num_threads(torch_threads)
     has_gpu = torch.cuda.is_available()

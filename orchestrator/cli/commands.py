@@ -120,7 +120,8 @@ def _compare(call: Call) -> Answer:
     from feedbench.orchestrator import api
 
     changes = api.compare(**call.arguments)
-    return Answer(table.comparison(changes), changes.as_json(), int(changes.regressed))
+    differ = any(change.outcome == "not comparable" for change in changes.cells)
+    return Answer(table.comparison(changes), changes.as_json(), 1 if changes.regressed else 2 if differ else 0)
 
 
 def _doctor(call: Call) -> Answer:

@@ -6,6 +6,7 @@ from functools import reduce
 from operator import or_
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
+from feedbench.actors.contracts.job import Step
 from feedbench.actors.contracts.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,8 +44,9 @@ def takes(settings: type[Settings], command: str) -> Callable[[F], F]:
         for name, setting in settings.described().items():
             field = settings.model_fields[name]
             if name != "dry_run" and (setting.help is None or setting.is_flag_of(command)):
+                default = setting.default_for(command, field.default)
                 shown = {
-                    "default": setting.default_for(command, field.default),
+                    "default": str(default) if isinstance(default, Step) else default,
                     "annotation": _accepted(field.annotation),
                 }
                 parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, **shown))

@@ -51,7 +51,7 @@ def file_of(reference: Reference) -> Path | None:
     if os.path.isabs(reference.source):
         return Path(reference.source) if os.path.isfile(reference.source) else None
     top, *rest = reference.source.split(".")
-    if not top.isidentifier():
+    if not top.isidentifier() or top == "__main__":  # which is another program by now
         return None
     spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)
     for part in rest:  # by hand, since find_spec would import the packages on the way
@@ -74,6 +74,35 @@ def _require_name(file: Path, name: str, prefix: str) -> None:
             bound.add(getattr(node, "asname", None) or node.name)
     if not bound & {name, "*", "__getattr__"}:
         raise UsageError(f"{prefix}: {file.name} has no {name!r}. It defines {', '.join(functions) or 'no function'}.")
+
+
+def as_guest(reference: Reference) -> Reference:
+    """For a user's own program. One name is one module, so the file's neighbours must not clash with the program's."""
+    if not os.path.isabs(reference.source):
+        return reference
+    folder, files, seen = os.path.dirname(reference.source), [Path(reference.source)], set[str]()
+    while files:
+        for name in _imported_by(files.pop()) - seen:
+            seen.add(name)
+            neighbour = importlib.machinery.PathFinder.find_spec(name, [folder])
+            if not neighbour or not neighbour.origin:
+                continue
+            other = importlib.util.find_spec(name)
+            if other and other.origin and os.path.realpath(other.origin) != os.path.realpath(neighbour.origin):
+                raise UsageError(
+                    f"{reference.source} imports {neighbour.origin}, and in this program {name} is {other.origin}. "
+                    "Rename one, or copy the transform's file into your program's folder and name that."
+                )
+            if neighbour.origin.endswith(".py"):
+                files.append(Path(neighbour.origin))
+    return reference.model_copy(update={"is_guest": True})
+
+
+def _imported_by(file: Path) -> set[str]:
+    nodes = list(ast.walk(ast.parse(file.read_bytes(), file)))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+    return {name.partition(".")[0] for name in names}
 
 
 def _content(reference: Reference) -> bytes:

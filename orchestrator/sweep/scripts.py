@@ -28,15 +28,16 @@ def make_loader({parameters}):
         torch_threads=1,  # as measured: idle ones spin on the workers' cores. Leave it out to train on the CPU
     )
     return make(ctx)
-
+'''
+_MAIN = """
 
 if __name__ == "__main__":
     loader = make_loader()
     for epoch in range(2):
         helpers.set_epoch(loader, epoch)
-        print(f"epoch {{epoch}}: {{sum(1 for _ in loader)}} batches")
+        print(f"epoch {epoch}: {sum(1 for _ in loader)} batches")
     helpers.wait_for_ranks()
-'''
+"""
 
 
 def script(spec: TrialSpec) -> str:
@@ -53,13 +54,16 @@ def script(spec: TrialSpec) -> str:
     return (
         recipe.replace("from feedbench.helpers", "from feedbench import helpers, transforms\nfrom feedbench.helpers")
         + call
+        + ("" if parameters else _MAIN)
     )
 
 
 def _name_of(transform: Reference) -> str | None:
     """As another program can find it. A submitted job's copy will be gone by then, so there it is as it was typed."""
     if not transform.pickled:
-        return transform.label if in_job_copy() else f"{transform.source}:{transform.name}"
+        beside = os.path.abspath(f"{transform.source}.py")  # a module that only this working folder has
+        source = beside if os.path.isfile(beside) else transform.source
+        return transform.label if in_job_copy() else f"{source}:{transform.name}"
     function = pickle.loads(transform.pickled)
     module = sys.modules.get(getattr(function, "__module__", ""))
     name, file = getattr(function, "__name__", ""), getattr(module, "__file__", None)

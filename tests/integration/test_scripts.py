@@ -12,6 +12,8 @@ from support import LOADERS, ROOT, own
 
 import feedbench
 from benchmarks.local_cluster import free_port
+from feedbench import helpers, transforms
+from feedbench.actors.contracts.record import finished_trials, load_trial
 from feedbench.actors.loaders import BUILT_IN
 from feedbench.analysis.audit.audit import audit
 from feedbench.orchestrator.cluster import connection
@@ -72,10 +74,43 @@ def test_a_script_holds_the_users_transform_and_a_users_loader_has_none(data_dir
         "def shout(sample):\n    print('transformed')\n    return {'length': len(sample['text'])}"
     )
     where = {"dataset": "text", "data_dir": data_dir, **SHAPE | {"num_workers": 0}}
-    built_in, users = feedbench.audit(loader=["arrow", own("sound")], transform="mine.py:shout", **where).cells
+    built_in, users = feedbench.audit(loader=["arrow", own("sound")], transform="mine:shout", **where).cells
     os.chdir(Path(built_in["script"]).parent)
     output = launch(built_in["script"])
     assert (output.count("transformed"), "epoch 1: 27 batches" in output, users["script"]) == (2 * 211, True, None)
 
     (unnamed,) = feedbench.audit(loader="arrow", transform=lambda sample: {"length": 1}, **where).cells
     assert "def make_loader(transform):" in Path(unnamed["script"]).read_text()
+    assert "__main__" not in Path(unnamed["script"]).read_text()
+
+
+@pytest.mark.parametrize("first", ["", "import scale"])
+def test_a_transform_and_a_program_never_take_each_others_modules(first):
+    for folder, value in (("project", 7), ("program", 2)):
+        Path(folder).mkdir()
+        for name in ("scale", "model", "mine"):
+            Path(folder, f"{name}.py").write_text(f"VALUE = {value}")
+    Path("project/mine.py").write_text("import scale\ndef make(sample): return scale.VALUE")
+    Path("program/train.py").write_text(
+        f"{first}\nfrom feedbench import transforms\n"
+        "value = transforms.own('project/mine.py:make').transform({})['data']\n"
+        "import model, mine\nprint(value, model.VALUE, mine.VALUE)"
+    )
+    clash = subprocess.run([sys.executable, "program/train.py"], capture_output=True, text=True)
+    assert "in this program scale is" in clash.stderr
+    Path("program/scale.py").rename("program/renamed.py")
+    Path("program/train.py").write_text(Path("program/train.py").read_text().replace("import scale", "import renamed"))
+    assert subprocess.check_output([sys.executable, "program/train.py"], text=True) == "7 2 2\n"
+
+
+def test_the_helpers_serve_a_loader_with_no_options(data_dir):
+    ctx = helpers.loader_context(data_dir / "text", transforms.shared(data_dir / "text"), batch_size=8, num_workers=2)
+    assert {"prefetch_factor": 2, "persistent_workers": True}.items() <= helpers.worker_settings(ctx).items()
+
+
+def test_ray_data_keeps_the_stored_order_unshuffled(data_dir):
+    folder = feedbench.audit(
+        loader="ray", dataset="text", data_dir=data_dir, shuffle=False, ranks=1, batch_size=8
+    ).folder
+    for epoch in load_trial(folder, *finished_trials(folder)).ranks[0].epochs:
+        assert epoch.ids.tolist() == list(range(211))

@@ -160,3 +160,10 @@ def test_compare_does_not_call_another_option_a_regression():
     with pytest.raises(feedbench.UsageError, match="the option shuffle_buffer was 10 and is 9000"):
         feedbench.compare(old, run("changed", 500, shuffle_buffer=9000))
     assert feedbench.compare(old, run("upgraded", 500, shuffle_buffer=10, new_in_this_release=True)).regressed
+
+
+def test_compare_fails_the_gate_where_one_cell_of_two_differs():
+    for name, size in (("old", 10), ("new", 9000)):
+        cells = cell_of("hf").model_copy(update={"options": {"shuffle_buffer": size}}), cell_of("arrow")
+        save_run(name, [record_of(cell, 1000 + repeat, repeat) for cell in cells for repeat in range(3)])
+    assert [feedbench.main(["compare", "old", other]) for other in ("new", "old")] == [2, 0]

@@ -71,6 +71,7 @@ def main(capsys):
         ("prepare --input a.jsonl --tokenizer ./absent", "no such file"),
         ("report", "holds no run"),
         ("compare a b", "holds no run"),
+        ("audit --loader __main__:make --samples 8", "there is no module __main__"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2(main, line, expected):

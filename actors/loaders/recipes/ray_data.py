@@ -88,6 +88,7 @@ def _split(ctx: LoaderContext, shards: list[str]) -> list[Any]:
     settings.target_max_block_size = _BLOCK_BYTES  # the first batch waits for a whole block
     settings.use_datasource_v2 = ctx.options["use_datasource_v2"]
     settings.execution_options.resource_limits = ExecutionResources.for_limits(cpu=cpus)
+    settings.execution_options.preserve_order = not ctx.shuffle
     if ctx.node_ids:
         settings.execution_options.label_selector = {"ray.io/node-id": f"in({','.join(ctx.node_ids)})"}
     for_ray.start_data_workers((_transform, ctx.pipeline), cpus)
