@@ -48,7 +48,7 @@ class TuneTrial(tune.Trainable):
         try:
             cause = self._run(spec)
         finally:  # its task may have died holding the nodes
-            broker.release.remote(name)
+            ray.get(broker.release.remote(name))  # raises once the sweep has been stopped, so that no record is made
         summary = unrecorded(spec, cause, self._run_folder) if cause else self._summarise(spec)
         ray.get(broker.keep.remote(f"summary {name}", pickle.dumps(summary)))
         self._error = summary.error
