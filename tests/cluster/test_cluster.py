@@ -8,6 +8,7 @@ import subprocess
 import time
 import urllib.parse
 import urllib.request
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -74,7 +75,9 @@ def assert_nothing_is_left(cluster):
         servers = [p for p in psutil.process_iter(["cmdline"]) if "fork_server" in " ".join(p.info["cmdline"] or ())]
         return groups + servers + [name for name in actors if re.search("Sampler|Broker|Train|Cleaner|Reserver", name)]
 
-    until(lambda: not left(), 40)
+    with suppress(AssertionError):
+        until(lambda: not left(), 40)
+    assert left() == []
 
 
 def trials(output_dir):
