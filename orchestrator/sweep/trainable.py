@@ -14,6 +14,7 @@ from feedbench.actors.runtime.trial_runner import TrialFailed
 from feedbench.actors.runtime.trial_task import SweepContext, run_trial
 from feedbench.analysis.stats.trials import TrialSummary, summarise
 
+ACTOR_KILLED = "one of the sweep's own Ray actors was killed"
 _SILENT_SECONDS = 120  # beyond --stall-timeout, for the record to be stored
 
 
@@ -82,7 +83,7 @@ class TuneTrial(tune.Trainable):
             if isinstance(cause, OSError):
                 return f"its record could not be kept: {cause}"
             if isinstance(cause, ray.exceptions.RayActorError):
-                return "one of the sweep's own Ray actors was killed"
+                return ACTOR_KILLED
             if isinstance(error, ray.exceptions.RayTaskError):
                 return f"its Ray task failed: {type(cause).__name__}: {cause}"
             return f"its Ray task was killed ({type(error).__name__})"

@@ -18,7 +18,7 @@ from ray.tune.search import Searcher
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.runtime.trial_task import SweepContext
 from feedbench.analysis.stats.trials import TrialSummary
-from feedbench.orchestrator.sweep.trainable import TuneTrial, unrecorded
+from feedbench.orchestrator.sweep.trainable import ACTOR_KILLED, TuneTrial, unrecorded
 
 # Yields the trials of a round, which may run side by side, and is sent their results.
 Schedule = Generator[list[TrialSpec], list[TrialSummary], None]
@@ -70,7 +70,7 @@ class _Rounds(Searcher):
             summary = pickle.loads(parcel)
         else:
             broker.release.remote(spec.name)
-            summary = unrecorded(spec, "one of the sweep's own Ray actors was killed", self._watcher.folder)
+            summary = unrecorded(spec, ACTOR_KILLED, self._watcher.folder)
         self._results.append(self._watcher.ended(summary))
 
     def _ask(self, call: Any) -> Any:
