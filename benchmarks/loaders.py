@@ -4,10 +4,12 @@ python -m benchmarks.loaders [transforms threads quickstarts tokens text images 
 """
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
+from unittest import mock
 
 import feedbench
 from benchmarks.common import ROOT, jsonl, main, pictures, row, shell, source_code, timed, tokenizer
@@ -144,16 +146,22 @@ def recipe():
 
 
 def scripts():
-    """text and large JPEGs: each exported script, in a bare loop of its own, against its cell, after the first epoch"""
+    """text and large JPEGs: each exported script in a bare loop, right after each trial of its cell, from epoch 2 on"""
+    from feedbench.orchestrator.sweep.run import Run
+
+    ended = Run.ended
+
+    def then_its_script(run, trial):  # the next trial waits for this, and Ray's processes are beside both
+        trial = ended(run, trial)
+        command = sys.executable, "-m", "benchmarks.exported", f"{run.folder}/{trial.cell.name}.py", "3"
+        seconds = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment, stderr=subprocess.DEVNULL))
+        ratios[trial.cell.loader].append(sum(epoch["elapsed_sec"] for epoch in trial.epochs[1:]) / sum(seconds[1:]))
+        return trial
+
     for data in ("text", "large"):
-        ratios = {loader: [] for loader in EVERY}
-        for _ in range(3):
-            cells = feedbench.run(loader=EVERY, data_dir=_data(data), epochs=3, repeats=1, step="none", num_workers=2)
-            for cell in cells.cells:
-                later = cell["epochs"][1:]
-                command = sys.executable, "-m", "benchmarks.exported", cell["script"], "3"
-                seconds = json.loads(subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL))[1:]
-                ratios[cell["loader"]].append(sum(e["delivered"] / e["samples_per_sec"] for e in later) / sum(seconds))
+        ratios, environment = {loader: [] for loader in EVERY}, dict(os.environ)
+        with mock.patch.object(Run, "ended", then_its_script):
+            feedbench.run(loader=EVERY, data_dir=_data(data), epochs=3, repeats=5, step="none", num_workers=2)
         row(data, *(f"{median(each):.2f}x ({min(each):.2f} to {max(each):.2f})" for each in ratios.values()))
 
 
