@@ -14,7 +14,7 @@ setup: .venv/installed
 # In a folder of its own, so that it neither reads nor replaces your data.
 demo: setup
 	mkdir -p demo
-	cd demo && "$(BIN)/feedbench" run --dataset text images --epochs 2
+	cd demo && "$(BIN)/feedbench" run --dataset text images --time-budget 2m
 
 test: setup
 	"$(BIN)/pytest"

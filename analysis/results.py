@@ -2,18 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.record import RunRecord, script_name
-from feedbench.analysis.report.advice import Advice, recommendation, subject_of
+from feedbench.analysis.report.advice import Advice, Answer, subject_of
 from feedbench.analysis.report.export import frame
 from feedbench.analysis.stats.cells import CellResult, cell_results, never_run
-from feedbench.analysis.stats.ranking import RankingGroup, rank
-from feedbench.analysis.stats.search import choose
+from feedbench.analysis.stats.choice import Contest, contests, mark_other_work
+from feedbench.analysis.stats.ranking import is_ranked, rank
 from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.analysis.stats.unfinished import missing_trials
 from feedbench.analysis.text import listed
+
+
+def shuffle_floor(run: RunRecord, dataset: str) -> float:
+    """Data in random order needs only a new order in each epoch. The built-in sample's are independent draws."""
+    is_random = run.job.get("stored_shuffled") or (dataset in run.datasets and run.datasets[dataset].built_in_sample)
+    return 0 if is_random or not run.job["shuffle"] else run.job["min_shuffle_score"]
+
+
+def standings(run: RunRecord, trials: list[TrialSummary]) -> tuple[list[CellResult], list[Contest]]:
+    results = cell_results(trials, run.cells, run.repeats)
+    mark_other_work(results, transform_is_given=bool(run.job.get("transform")))
+    floors = {cell.dataset: shuffle_floor(run, cell.dataset) for cell in run.cells}
+    return results, contests(results, floors, by_batch_size=run.command != "tune")
 
 
 class Results:
@@ -24,17 +38,19 @@ class Results:
         for cell in run.cells:
             for key, value in cell.options.items():
                 self._values[cell.loader, key].add(repr(value))
-        self.results = cell_results(trials, run.cells, run.repeats)
+        self.results, found = standings(run, trials)
+        rank(self.results)
         for result in self.results:
             if (name := script_name(result.cell)) in files:
                 result.script = f"{folder}/{name}"
-        self.ranking_groups = rank(self.results)
-        if run.command == "tune":
-            self.ranking_groups = self._finals()
+            if run.command == "tune" and len(result.rates) == 1 and not run.job.get("repeats"):
+                result.marks.append("screened")
         self.missing = missing_trials(run, trials)
         tried = {result.cell.name for result in self.results}
         self.never_run = [never_run(cell) for cell in run.cells if cell.name not in tried and run.command != "tune"]
-        self.advice = [self._advice(group) for group in self.ranking_groups]
+        with_hardware = len({contest.cells[0].typical.hardware for contest in found}) > 1
+        found.sort(key=lambda contest: contest.batch_size is not None)
+        self.advice = [self._advice(contest, with_hardware) for contest in found]
 
     @property
     def cells(self) -> list[dict[str, Any]]:
@@ -43,11 +59,19 @@ class Results:
     @property
     def notes(self) -> list[str]:
         notes = list(self.run.notes)
-        cold = [r.figures["resident_fraction"] or 0 for r in self.results if self.run.job.get("cache") == "cold"]
-        if max(cold, default=0) > 0.1:
-            notes.append(f"The cache was not cold: up to {max(cold):.0%} of the data stayed in memory, as on tmpfs.")
-        warm = [r.figures["resident_fraction"] for r in self.results if self.run.job.get("cache") == "warm"]
-        if (least := min((share for share in warm if share is not None), default=1)) < 0.9:
+        timed = [result for result in self.results if result.rates]
+        if self.run.job.get("cache") == "cold":
+            if stayed := [r for r in timed if (r.figures["resident_fraction"] or 0) > 0.1]:
+                most = max(result.figures["resident_fraction"] or 0 for result in stayed)
+                notes.append(f"The cache was not cold: up to {most:.0%} of the data stayed in memory, as on tmpfs.")
+            if untouched := dict.fromkeys(r.cell.loader for r in timed if not r.typical.cache):
+                notes.append(
+                    f"--cache cold had no effect on {listed(untouched)}: it was not seen to read its files from a disk."
+                )
+        elif cold := dict.fromkeys(r.cell.loader for r in timed if r.typical.cache == "cold"):
+            notes.append(f"The data of {listed(cold)} does not fit in memory, so no trial found it cached by another.")
+        warm = [r.figures["resident_fraction"] for r in timed if r.typical.cache == "warm"]
+        if (least := min((s for s in warm if s is not None), default=1)) < 0.9 and self.run.job.get("cache") != "cold":
             notes.append(f"The cache was not wholly warm: as little as {least:.0%} of the data was in memory.")
         return notes
 
@@ -66,58 +90,37 @@ class Results:
         """A pandas DataFrame with a row for each cell."""
         return frame(self.cells)
 
-    def label(self, result: CellResult) -> str:
-        """The loader, with those of its options that tell it from the run's other cells."""
+    def varied_options(self, result: CellResult) -> list[str]:
+        """Those that tell it from the run's other cells."""
         cell = result.cell
-        varied = [f"{key}={value}" for key, value in cell.options.items() if len(self._values[cell.loader, key]) > 1]
-        return " ".join([cell.loader + (" (ours)" if result.is_ours else ""), *varied])
+        return [f"{key}={value}" for key, value in cell.options.items() if len(self._values[cell.loader, key]) > 1]
 
-    def _advice(self, group: RankingGroup) -> Advice:
-        winner, tuned = group.winner, self.run.command == "tune"
-        subject = subject_of(group, with_hardware=len({c.cells[0].typical.hardware for c in self.ranking_groups}) > 1)
-        if rivals := self._unmeasured_rivals(group):
-            for result in group.cells:
-                result.recommended = False
-            return Advice(subject, None, None, f"No recommendation yet: {listed(rivals, 3)} must be measured first.")
-        text = recommendation(group, self.label, tuned)
-        if not winner:
-            return Advice(subject, None, None, text)
-        source = storage.read(winner.script).decode() if tuned and winner.script else None
-        return Advice(
-            subject,
-            winner.cell.loader,
-            winner.cell.name,
-            text,
-            winner.diagnosis.message if winner.diagnosis else None,
-            source,
-        )
+    def label(self, result: CellResult) -> str:
+        return " ".join([result.cell.loader + (" (ours)" if result.is_ours else ""), *self.varied_options(result)])
 
-    def _unmeasured_rivals(self, group: RankingGroup) -> list[str]:
-        """The cells that would compete here, and have no result through no fault of their own."""
-        cell, any_batch_size = group.cells[0].cell, self.run.command == "tune"
-        return [
-            rival.cell.name
-            for rival in (*self.results, *self.never_run)
-            if "missing" in rival.marks
-            and (rival.cell.dataset, rival.cell.ranks) == (cell.dataset, cell.ranks)
-            and (any_batch_size or rival.cell.batch_size == cell.batch_size)
+    def _advice(self, contest: Contest, with_hardware: bool) -> Advice:
+        cell = contest.cells[0].cell
+        left_out = [
+            other
+            for other in (*self.results, *self.never_run)
+            if not is_ranked(other)
+            and (other.cell.dataset, other.cell.ranks) == (cell.dataset, cell.ranks)
+            and contest.batch_size in (None, other.cell.batch_size)
         ]
-
-    def _finals(self) -> list[RankingGroup]:
-        """A tuner searches over batch sizes too, so it has one group for each data set and number of ranks."""
-        spaces: dict[tuple[str, int], list[CellResult]] = {}
-        for result in sorted(self.results, key=lambda result: -result.rate):
-            result.recommended = False
-            spaces.setdefault((result.cell.dataset, result.cell.ranks), []).append(result)
-        floor = self.run.job["min_shuffle_score"] * self.run.job["shuffle"]
-        ranking_groups = []
-        for results in spaces.values():
-            finalists = [result for result in results if result.rates and "screened" not in result.marks]
-            winner = choose(finalists, floor)
-            if winner:
-                winner.recommended = True
-            others = [result for result in finalists if not result.is_ours]
-            ranking_groups.append(
-                RankingGroup(finalists or results, winner, choose(others, floor) if winner and winner.is_ours else None)
-            )
-        return ranking_groups
+        answer = Answer(contest, left_out, self.run, self.folder, self.label)
+        advice = Advice(subject_of(contest, with_hardware), None, None, answer.text(), overall=not contest.batch_size)
+        if not (winner := answer.winner):
+            return advice
+        winner.recommended = True
+        return replace(
+            advice,
+            loader=winner.cell.loader,
+            cell=winner.cell.name,
+            diagnosis=winner.diagnosis.message if winner.diagnosis else None,
+            script=storage.read(winner.script).decode() if self.run.command == "tune" and winner.script else None,
+            sure=answer.sure,
+            audit_command=answer.audit_command,
+            gains={name: getattr(answer.gains, name) for name in ("transform", "settings", "format")}
+            if answer.gains
+            else None,
+        )

@@ -23,3 +23,10 @@ def listed(items: Iterable[object], most: int = 5) -> str:
 
 def size(number: float) -> str:
     return f"{number / 1e9:,.1f} GB" if number >= 1e9 else f"{number / 1e6:,.1f} MB"
+
+
+def duration(seconds: float) -> str:
+    for unit, length, least in (("d", 86400, 3), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 0.1)):
+        if seconds >= least * length:
+            return f"{seconds / length:,.{int(seconds < 10 * length)}f} {unit}"
+    return f"{1000 * seconds:.0f} ms"

@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 import feedbench
 from benchmarks.common import jsonl, main, pictures, row, timed, tokenizer
 from feedbench.actors.contracts.modality import FIELDS, MODALITIES
-from feedbench.actors.contracts.names import FORMATS
+from feedbench.actors.contracts.names import SHARDED_FORMATS
 from feedbench.actors.prepare.formats import lit
 from feedbench.orchestrator.cluster import connection
 
@@ -213,11 +213,15 @@ def memory():
     row("1 GB", *_time_and_peak(input=jsonl(1000)))
     row("10 GB", *_time_and_peak(input=jsonl(10_000)))
     jsonl(10_000).unlink()
-    row("1 GB, all formats", *_time_and_peak(input=jsonl(1000), formats=list(FORMATS)))
+    row("1 GB, all formats", *_time_and_peak(input=jsonl(1000), formats=list(SHARDED_FORMATS)))
     row(
-        "1 GB of images, all formats", *_time_and_peak(input=pictures(10_000), modality="images", formats=list(FORMATS))
+        "1 GB of images, all formats",
+        *_time_and_peak(input=pictures(10_000), modality="images", formats=list(SHARDED_FORMATS)),
     )
-    row("50 MB as tokens, all formats", *_time_and_peak(input=jsonl(50), modality="tokens", formats=list(FORMATS)))
+    row(
+        "50 MB as tokens, all formats",
+        *_time_and_peak(input=jsonl(50), modality="tokens", formats=list(SHARDED_FORMATS)),
+    )
 
 
 if __name__ == "__main__":

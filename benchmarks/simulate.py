@@ -1,20 +1,25 @@
-"""Seeded simulations of the ranking and the tuner, on the product's own code.
+"""Seeded simulations of the race, the places and the tuner, on the product's own code.
 
-python -m benchmarks.simulate
+python -m benchmarks.simulate [races places tuner]
 """
 
 import math
 from contextlib import suppress
-from itertools import product
+from itertools import count, product
 
 import numpy as np
 
+from benchmarks.common import main, row
 from feedbench.actors.contracts.trial import Cell
 from feedbench.analysis.audit.audit import Audit
 from feedbench.analysis.stats.cells import FIGURES, CellResult
+from feedbench.analysis.stats.choice import contests
+from feedbench.analysis.stats.race import next_round
 from feedbench.analysis.stats.ranking import rank
-from feedbench.analysis.stats.search import Request, choose, search
+from feedbench.analysis.stats.search import Look, most_looks, search
 from feedbench.analysis.stats.trials import TrialSummary
+
+MOST_TRIALS_FOR_A_CELL, LEAST_BUDGET = 20, 150  # trials; the latter is what the default ten minutes hold
 
 
 def cell(loader, batch_size=64, workers=2, **options):
@@ -22,14 +27,74 @@ def cell(loader, batch_size=64, workers=2, **options):
     return Cell(name=repr((loader, shape, options)), loader=str(loader), dataset="text", options=options, **shape)
 
 
-def trial(cell, **figures):
+def trial(cell, repeat=0, **figures):
     figures = dict.fromkeys(FIGURES) | figures
-    return TrialSummary(cell, 0, False, "", 0, "none", None, None, False, audit=Audit("pass"), figures=figures)
+    return TrialSummary(cell, repeat, False, "", 0, "none", None, None, False, audit=Audit("pass"), figures=figures)
 
 
 def result(cell, rates, cpu=1):
-    typical = trial(cell, cpu_seconds_per_sample=cpu)
-    return CellResult(cell, [typical], typical, figures=typical.figures, rates=list(rates), verdict="pass")
+    trials = [trial(cell, n, samples_per_sec=rate, cpu_seconds_per_sample=cpu) for n, rate in enumerate(rates)]
+    return CellResult(cell, trials, trials[0], figures=trials[0].figures, rates=list(rates), verdict="pass")
+
+
+class Machine:
+    """Each loader's noise is 0.5 to 1.5 times `noise`, on top of a drift as large that lasts 20 trials."""
+
+    def __init__(self, seed, cells, noise, lead=None):
+        self.rng, self.noise, self.drift, self.trials = np.random.default_rng(seed), noise, 0, 0
+        self.true = self.rng.normal(0, 0.25, cells)
+        if lead:
+            best, second = np.argsort(-self.true)[:2]
+            self.true[best] = self.true[second] + math.log(1 + lead)
+        self.own_noise = noise * self.rng.uniform(0.5, 1.5, cells)
+        self.results = []
+
+    def round(self, numbers, repeat):
+        for number in self.rng.permutation(numbers):
+            self.drift = 0.95 * self.drift + self.rng.normal(0, self.noise * math.sqrt(1 - 0.95**2))
+            rate = math.exp(self.true[number] + self.drift + self.rng.normal(0, self.own_noise[number]))
+            self.trials += 1
+            if not repeat:
+                self.results.append(result(cell(number), [rate]))
+                continue
+            found = next(each for each in self.results if each.cell.loader == str(number))
+            found.trials.append(trial(found.cell, repeat, samples_per_sec=rate, cpu_seconds_per_sample=1))
+            found.rates.append(rate)
+
+    def outcome(self):
+        """The recommendation's loss against the true best, whether it is sure, and the trials that it took."""
+        (contest,) = contests(self.results, {}, False)
+        return -math.expm1(self.true[int(contest.winner.cell.loader)] - self.true.max()), contest.sure, self.trials
+
+
+def race(seed, cells, noise, lead=None):
+    machine, budget = Machine(seed, cells, noise, lead), max(LEAST_BUDGET, MOST_TRIALS_FOR_A_CELL * cells)
+    numbers = range(cells)
+    for repeat in count():
+        machine.round(numbers, repeat)
+        numbers = [int(each.cell.loader) for each in next_round(contests(machine.results, {}, False), 1, False)]
+        if not numbers or machine.trials + len(numbers) > budget:
+            return machine.outcome()
+
+
+def equal_repeats(seed, cells, noise, repeats, lead=None):
+    machine = Machine(seed, cells, noise, lead)
+    for repeat in range(repeats):
+        machine.round(range(cells), repeat)
+    return machine.outcome()
+
+
+def races(runs=100):
+    """cells, noise: loss; wrong when sure; sure of a 15% lead; trials, also with that lead; with equal repeats"""
+    for cells, noise in product((3, 9, 21, 84), (0.1, 0.2)):
+        loss, sure, trials = np.array([race(seed, cells, noise) for seed in range(runs)]).T
+        _, led, led_trials = np.array([race(seed, cells, noise, 0.15) for seed in range(runs)]).T
+        for repeats in (3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 85):
+            if np.mean([equal_repeats(seed, cells, noise, repeats, 0.15)[1] for seed in range(runs // 2)]) >= 0.9:
+                break
+        wrong = np.mean(loss[sure > 0] > 0.05)
+        shares = (f"{each.mean():.0f} ({each.mean() / (cells * repeats):.0%})" for each in (trials, led_trials))
+        row(cells, f"{noise:.0%}", f"{loss.mean():.1%}", f"{wrong:.0%}", f"{led.mean():.0%}", *shares, cells * repeats)
 
 
 def _grid(rng, groups, loaders, repeats, noise, speed):
@@ -57,20 +122,18 @@ def gaps_found(groups, loaders, rounds):
     return np.mean(found)
 
 
-def random_search(cells, repeats, floor, at_once, seed):
-    """The baseline: as many looks as `search` takes, at random settings, stopped and followed up as it does."""
+def random_search(cells, floor, at_once, has_time):
+    """The baseline: as many looks as `search` takes, at random settings."""
     looks = []
-    for number in np.random.default_rng(seed).permutation(len(cells))[: math.ceil(0.35 * len(cells))]:
-        best = min((look.figures["elapsed_sec"] for look in looks if not look.cut), default=None)
-        looks += yield [Request(cells[number], None, best and 1.5 * best)]
-    for repeat in range(repeats):
-        yield [Request(look.cell, repeat) for look in sorted(looks, key=lambda look: -look.rate)[:3]]
+    for number in np.random.default_rng(0).permutation(len(cells))[: most_looks(len(cells))]:
+        looks += yield [Look(cells[number], None)]
+    return [look.cell for look in sorted(looks, key=lambda look: -look.rate)[:3]]
 
 
-def tune(seed, search=search, noise=0.04, start_seconds=0.5, epoch_seconds=3):
-    """One search of 6 loaders x 4 worker counts x 3 values of an option, on a random landscape.
+def tune(seed, search=search, noise=0.04):
+    """One search of 6 loaders x 4 worker counts x 3 values of an option, on a random landscape, and its race.
 
-    Returns how far the choice is below the true best, and the search's time as a share of the full grid's.
+    Returns how far the choice is below the true best, and its trials as a share of three repeats of the full grid.
     """
     rng, true = np.random.default_rng(seed), {}
     cells = [
@@ -83,40 +146,39 @@ def tune(seed, search=search, noise=0.04, start_seconds=0.5, epoch_seconds=3):
             0.8 if not workers else min(workers, best_workers[loader]) ** 0.8 * 0.9 ** (workers > best_workers[loader])
         )
         true[each.name] = scale * np.exp(base[loader] + option[loader, each.options["buffer"]] + rng.normal(0, 0.02))
-    work = epoch_seconds * max(true.values())
 
-    spent, repeats = 0, {}
-    rounds = search(cells, repeats=3, floor=0, at_once=1, seed=seed)
+    def measured(each, repeat=0):
+        return trial(each, repeat, samples_per_sec=true[each.name] * np.exp(rng.normal(0, noise)), elapsed_sec=1)
+
+    looking, results, trials = search(cells, 0, 1, lambda: True), [], None
     with suppress(StopIteration):
-        requests = next(rounds)
         while True:
-            trials = []
-            for request in requests:
-                rate = true[request.cell.name] * np.exp(rng.normal(0, noise))
-                seconds = min(work / rate, request.max_seconds or np.inf) * (1 if request.repeat is None else 3)
-                spent += start_seconds + seconds
-                trials.append(trial(request.cell, samples_per_sec=rate, elapsed_sec=seconds))
-                trials[-1].cut = seconds < work / rate
-                if request.repeat is not None:
-                    repeats.setdefault(request.cell.name, (request.cell, []))[1].append(rate)
-            requests = rounds.send(trials)
-    chosen = choose([result(*finalist) for finalist in repeats.values()], floor=0)
-    full = sum(3 * (start_seconds + 3 * work / rate) for rate in true.values())
-    return 1 - true[chosen.cell.name] / max(true.values()), spent / full
+            trials = [measured(look.cell) for look in looking.send(trials)]
+            results += [result(each.cell, [each.rate]) for each in trials]
+    for repeat in count(1):
+        (contest,) = contests(results, {}, False)
+        spent = sum(len(each.rates) for each in results)
+        if not (again := next_round([contest], 1, True)) or spent >= LEAST_BUDGET:
+            return 1 - true[contest.winner.cell.name] / max(true.values()), spent / (3 * len(cells))
+        for each in again:
+            each.trials.append(measured(each.cell, repeat))
+            each.rates.append(each.trials[-1].rate)
 
 
-if __name__ == "__main__":
+def places():
+    """batch sizes x loaders: false alarms at 3 and 5 repeats; with noise of 1 to 9%; 20% gaps found"""
     for groups, loaders in ((1, 2), (3, 3), (3, 7), (12, 7)):
         even = [f"{false_alarms(groups, loaders, repeats, 500):.1%}" for repeats in (3, 5)]
         mixed = false_alarms(groups, loaders, 3, 500, lambda loader: 0.01 * 3 ** (loader % 3))
-        print(
-            f"{groups} x {loaders} cells: false alarms at 3 and 5 repeats {even}, with noise of 1 to 9% {mixed:.1%}",
-            end="",
-        )
-        print(f"; 20% gaps found {gaps_found(groups, loaders, 200):.1%}")
+        row(f"{groups} x {loaders}", *even, f"{mixed:.1%}", f"{gaps_found(groups, loaders, 200):.1%}")
+
+
+def tuner():
+    """of 100 searches: within 5% of the best; mean gap; trials against the full grid's"""
     for method in (search, random_search):
         gaps, shares = np.array([tune(seed, method) for seed in range(100)]).T
-        print(
-            f"{method.__name__}: within 5% of the best in {np.mean(gaps <= 0.05):.0%} of 100 searches, "
-            f"mean gap {gaps.mean():.1%}, in {shares.mean():.0%} of the grid's time (at most {shares.max():.0%})"
-        )
+        row(method.__name__, f"{np.mean(gaps <= 0.05):.0%}", f"{gaps.mean():.1%}", f"{shares.mean():.0%}")
+
+
+if __name__ == "__main__":
+    main([races, places, tuner])

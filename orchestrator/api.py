@@ -60,9 +60,11 @@ def tune(job: PathLike | None = None, /, **settings: Any) -> Results:
     return _grid("tune", job, settings)
 
 
-def compare(old: PathLike, new: PathLike) -> Comparison:
-    """The latest runs of two output folders, or two runs' folders. See the result's `regressed` and `cells`."""
-    return comparing.compare(_find_results(old), _find_results(new))
+def compare(old: PathLike, new: PathLike, max_loss: float = comparing.DEFAULT_MAX_LOSS_PCT) -> Comparison:
+    """The latest runs of two output folders, or two runs' folders. See its `exit_status` and `cells`."""
+    if not 0 <= max_loss < 100:
+        raise UsageError(f"max_loss = {max_loss}: should be a percentage, from 0 to under 100.")
+    return comparing.compare(_find_results(old), _find_results(new), max_loss)
 
 
 def _find_results(location: PathLike) -> Results:

@@ -32,12 +32,13 @@ def note(message: str) -> None:
     say(f"note: {message}", "yellow")
 
 
-def progress_bar() -> Progress:
+def progress_bar(with_eta: bool = False) -> Progress:
     """Drawn only on a terminal: a job's log gets whole lines instead."""
     return Progress(
         BarColumn(24),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
+        *([TextColumn("{task.fields[eta]}")] if with_eta else []),
         TextColumn("{task.description}", markup=False),
         console=console,
         transient=True,

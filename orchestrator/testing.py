@@ -56,7 +56,7 @@ def _audit_here(loader: Any, samples: int | None, settings: dict[str, Any]) -> l
         raise UsageError("say how many samples the data set has: assert_delivery(loader, samples=N).") from None
     job = Job.build({"samples": samples, "epochs": 1 if hasattr(loader, "__next__") else 2} | settings)
     loop = Loop(job.id_key, samples)
-    epochs = [loop.epoch(loader, number, job.max_batches) for number in range(job.epochs)]
+    epochs = [loop.epoch(loader, number, job.max_batches) for number in range(job.epochs or 1)]
     shards = count_shards(loop.watch.dataset, ranks=1)
     rank = RankRecord(rank=0, node=0, declaration=declaration_of(loader), shards=shards, epochs=epochs)
     result = audit([rank], samples, own_data=True, shuffle=job.shuffle)

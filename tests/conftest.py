@@ -54,6 +54,7 @@ def data_dir(tmp_path_factory, tokenizer):
     from support import colour_of, image_bytes, tasks_in_this_process, write_jsonl
 
     import feedbench
+    from feedbench.actors.contracts.names import FORMATS, SHARDED_FORMATS
 
     root = tmp_path_factory.mktemp("data")
     write_jsonl(root / "docs.jsonl", [f"document {n} " + "ba ke " * (n % 9) for n in range(211)])
@@ -71,6 +72,7 @@ def data_dir(tmp_path_factory, tokenizer):
                 input=root / name,
                 output_dir=root / "out",
                 shards=12,
+                formats=FORMATS if name == "pictures" else SHARDED_FORMATS,
                 tokenizer=tokenizer,
                 seq_len=16,
             )

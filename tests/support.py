@@ -197,7 +197,7 @@ def save_run(output_dir, records, versions=None, **job):
         name=run_folder.new_name(),
         command="run",
         timestamp="2026-01-01T00:00:00+00:00",
-        job=Job.build({"step": "sleep:5"} | job).model_dump(exclude={"all", "resume"}, exclude_none=True),
+        job=Job.build({"step": "sleep:5", "epochs": 2} | job).model_dump(exclude={"all", "resume"}, exclude_none=True),
         job_digest="",
         versions=versions or {"torch": "2.14.1"},
         hardware=[hardware()],

@@ -13,6 +13,7 @@ from feedbench.actors.contracts.settings import (
     DEFAULT_NODE_TIMEOUT,
     DEFAULT_OUTPUT_DIR,
     Count,
+    Duration,
     Location,
     OneOrMore,
     Positive,
@@ -23,6 +24,7 @@ from feedbench.actors.contracts.settings import (
 
 Command = Literal["run", "audit", "tune"]
 _SMOKE_TEST = {"max_batches": 20, "epochs": 1, "repeats": 1}
+_EPOCHS = _REPEATS = 3  # of a run that is timed by epochs
 _ALL_BATCH_SIZES = [32, 64, 128]
 _LONGEST_STEP_MS = 3_600_000
 _GRID, _TRIAL, _OWN, _WHERE = "the grid (each takes one or more values)", "each trial", "your own code", "where"
@@ -75,7 +77,10 @@ Function = Annotated[Any, PlainValidator(_function), PlainSerializer(label_of, w
 class TrialSettings(Settings):
     """Those that reach the ranks as they are: a rank finds each in its `TrialSpec`."""
 
-    epochs: Annotated[Positive, Field(le=100_000), Setting("", "N", _TRIAL, ("compared",), audit_default=2)] = 3
+    epochs: Annotated[
+        Annotated[Positive, Field(le=100_000)] | None,
+        Setting("go through whole epochs, in place of a window", "N", _TRIAL, ("compared",), audit_default=2),
+    ] = None
     max_batches: Annotated[Positive | None, Setting("cut each epoch short", "N", _TRIAL, ("compared",))] = None
     step: Annotated[
         Step,
@@ -90,8 +95,9 @@ class TrialSettings(Settings):
         Positive, Field(le=1 << 20), Setting("tokens that a text is cut or padded to", "N", _TRIAL, ("compared",))
     ] = 128
     cache: Annotated[
-        Literal["warm", "cold"], Setting("the page cache before each trial", "warm|cold", _TRIAL, ("compared", "speed"))
-    ] = "warm"
+        Literal["auto", "warm", "cold"],
+        Setting("the page cache; auto is warm if the data fits in memory", "auto|warm|cold", _TRIAL, ("speed",)),
+    ] = "auto"
     profile: Annotated[bool, Setting("write Chrome traces of 5 batches", group=_TRIAL, tags=("speed",))] = False
     diagnose: Annotated[bool, Setting("also time each loader alone, cold and warm", group=_TRIAL, tags=("speed",))] = (
         False
@@ -115,13 +121,25 @@ class Job(TrialSettings):
     batch_size: Annotated[OneOrMore[Annotated[Positive, Field(le=1 << 24)]], Setting("for each rank", "N", _GRID)] = (
         Field(default=[64])
     )
-    num_workers: Annotated[OneOrMore[Count] | None, Setting("for each rank (4)", "N", _GRID)] = None
+    num_workers: Annotated[
+        OneOrMore[Count] | None, Setting("for each rank (its share of the cores; 4 in an audit)", "N", _GRID)
+    ] = None
     ranks: Annotated[OneOrMore[Positive] | None, Setting("DDP ranks (the GPUs of one node, or 1)", "N", _GRID)] = None
     options: Annotated[dict[str, JsonValue], Setting(None)] = Field(default={})
     all: Annotated[
         bool, Setting("every loader and data set, at batch sizes 32, 64 and 128", group=_GRID, tags=("unsaved",))
     ] = False
-    repeats: Annotated[Positive, Setting("in fresh processes", "N", _TRIAL, audit_default=1)] = 3
+    repeats: Annotated[
+        Positive | None,
+        Setting("so many for every cell, in place of as many as it needs", "N", _TRIAL, audit_default=1),
+    ] = None
+    time_budget: Annotated[
+        Duration, Setting("for the whole command: 90s, 10m, 2h", "TIME", _TRIAL, ("incidental", "speed"))
+    ] = 600
+    by_epochs: Annotated[
+        bool,
+        Setting("llm-data-bench's defaults: 3 epochs, 3 repeats, 4 workers", group=_TRIAL, tags=("unsaved", "speed")),
+    ] = False
     smoke_test: Annotated[bool, Setting("20 batches, 1 epoch, 1 repeat", group=_TRIAL, tags=("unsaved",))] = False
     samples: Annotated[
         Positive | None, Setting("the loader brings its own data, of N samples", "N", _OWN, ("compared",))
@@ -146,8 +164,11 @@ class Job(TrialSettings):
     ] = False
     strict: Annotated[bool, Setting("warnings fail too", tags=("incidental",), only_for=("audit",))] = False
     min_shuffle_score: Annotated[
-        float, Field(ge=0, le=1), Setting("the floor on shuffle quality", "X", only_for=("tune",))
+        float, Field(ge=0, le=1), Setting("the floor on shuffle quality", "X", tags=("speed",))
     ] = 0.1
+    stored_shuffled: Annotated[
+        bool, Setting("the data is stored in random order, so the floor does not apply", tags=("speed",))
+    ] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -161,6 +182,10 @@ class Job(TrialSettings):
         return defaults | values
 
     def for_command(self, command: Command) -> Self:
-        """With the defaults that the command has of its own."""
-        own = {name: setting.audit_default for name, setting in self.described().items() if setting.audit_default}
-        return self.model_copy(update={k: v for k, v in own.items() if command == "audit" and not self.given(k)})
+        """With its defaults settled. `epochs` is then None for windows, and `repeats` where the budget deals them."""
+        defaults: dict[str, int | None] = {}
+        if command == "audit":
+            defaults = {name: each.audit_default for name, each in self.described().items() if each.audit_default}
+        elif self.epochs or self.max_batches or (self.by_epochs and not self.given("time_budget")):
+            defaults = {"epochs": _EPOCHS, "repeats": None if self.given("time_budget") else _REPEATS}
+        return self.model_copy(update={name: value for name, value in defaults.items() if not getattr(self, name)})

@@ -91,6 +91,23 @@ class Prepared(Frozen):
         names = sorted(name for name in self.manifest.files if name.startswith(f"{format}/shard"))
         return [f"{self.folder}/{name}" for name in names]
 
+    def bytes_of(self, format: str) -> int:
+        return sum(size for name, size in self.manifest.files.items() if entry_of(name) == format)
+
+    def for_ranks(self) -> "Prepared":
+        """Without the checksums and the single pictures of `files`, of which there may be millions."""
+        files = {name: size for name, size in self.manifest.files.items() if name.count("/") < 2}
+        return self._with(files=files, checksums={})
+
+    def first_shards(self, format: str, count: int) -> "Prepared":
+        """As if the data set ended there, for a reader of that format."""
+        later = {shard.removeprefix(f"{self.folder}/") for shard in self.shards(format)[count:]}
+        files = {name: size for name, size in self.manifest.files.items() if name not in later}
+        return self._with(files=files, shard_samples=self.manifest.shard_samples[:count])
+
+    def _with(self, **changes: Any) -> "Prepared":
+        return Prepared(folder=self.folder, manifest=self.manifest.model_copy(update=changes))
+
 
 def open_prepared(folder: str) -> Prepared | None:
     """The data set in a folder, or None where there is no manifest."""

@@ -2,8 +2,10 @@
 
 from typing import Literal, get_args
 
-Format = Literal["parquet", "webdataset", "mds", "litdata", "arrow"]
+Format = Literal["parquet", "webdataset", "mds", "litdata", "arrow", "files"]
 FORMATS: tuple[Format, ...] = get_args(Format)
+SHARDED_FORMATS = FORMATS[:-1]  # which prepare writes unless it is told otherwise
+PLAIN_LOADER = "torch"
 OUR_LOADER = "arrow"
 TINY_MODEL = "tiny"
 SHARD_COUNT = b"feedbench.shards"  # in an Arrow shard's metadata, for a folder that is copied without its manifest

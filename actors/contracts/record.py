@@ -15,12 +15,13 @@ from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Step
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.names import TINY_MODEL
-from feedbench.actors.contracts.trial import Cell, TrialSpec, trial_name
+from feedbench.actors.contracts.trial import Cell, Probe, TrialSpec, trial_name
 
 RECORD_VERSION = 1
 RUN_FILE = "run.json"
 
-Stopped = Literal["drained", "max_batches", "deadline", "endless"]
+Stopped = Literal["drained", "max_batches", "deadline", "window", "endless"]
+WARM_UP_SHARE = 1 / 3  # of the time from a window's first batch to its last
 
 
 def _stash(array: np.ndarray, info: SerializationInfo) -> tuple[str, int, int]:
@@ -75,6 +76,7 @@ class Usage(Frozen):
     cpu_seconds: float
     memory_bytes: int | None
     fetched_bytes: int | None = None
+    early: tuple[int, float] | None = None  # the rank's batches and `cpu_seconds` at a moment of a window's warm-up
 
 
 class Fetching(Frozen):
@@ -114,14 +116,27 @@ class ShardCount(Frozen):
     reduced_by: list[str]
 
 
+class Work(Frozen):
+    """What a loader did to its samples, as far as that can be seen from outside."""
+
+    used_transform: bool  # the one that `ctx` offers
+    formats: list[str]  # of the prepared data
+    dtype: str | None  # of its first batch's largest array
+    shape: list[int]  # of one sample in that array
+
+
 class RankRecord(Frozen):
     rank: int
     node: int  # an index into the trial's nodes
     gpu_uuid: str | None = None
     build_seconds: float = 0
+    download_seconds: float = 0  # the build, if that fetched the data from an object store
     declaration: Declaration
+    work: Work | None = None
+    settled: bool | None = None  # whether the rate had, by the end of a window
     shards: ShardCount | None = None
-    resident_fraction: float | None = None  # of the data, in the page cache before the first epoch
+    cache: str | None = None  # warm or cold, where that was brought about
+    resident_fraction: float | None = None  # of the data, in the page cache before an epoch
     step_alone_seconds: float | None = None  # the step on a replayed batch
     transform_alone_seconds: float | None = None  # the shared transform on one sample
     epochs: list[RankEpoch]
@@ -144,14 +159,18 @@ class TrialRecord(Frozen):
     cell: Cell
     repeat: int
     screening: bool = False  # a tuner's first look, which chooses finalists and is never pooled with their repeats
+    probe: Probe | None = None
+    window_seconds: float | None = None
     timestamp: str
     seconds: float
     samples: int
+    whole_samples: int | None = None
+    remote: bool = False  # the data is on an object store
     own_data: bool
     step: Step
     model: str | None = None
     shuffle: bool
-    cache: str | None = None
+    cache: str | None = None  # as asked for
     error: str | None = None
     unfinished: bool = False  # the failure was not the cell's own, so --resume runs the trial again
     foreign_cpus: float = 0  # that other jobs held on its nodes
@@ -163,7 +182,7 @@ class TrialRecord(Frozen):
 
     @property
     def name(self) -> str:
-        return trial_name(self.cell, self.repeat, self.screening)
+        return trial_name(self.cell, self.repeat, self.screening, self.probe)
 
     @property
     def has_device(self) -> bool:
@@ -176,9 +195,13 @@ class TrialRecord(Frozen):
             cell=spec.cell,
             repeat=spec.repeat,
             screening=spec.screening,
+            probe=spec.probe,
+            window_seconds=spec.window_seconds,
             timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
             seconds=seconds,
             samples=spec.samples,
+            whole_samples=spec.whole_samples,
+            remote=bool(spec.data and storage.is_remote(spec.data.folder)),
             own_data=spec.data is None,
             step=spec.step,
             model=spec.model.label if spec.model else None,
@@ -213,7 +236,7 @@ class RunRecord(Frozen):
     hardware: list[Hardware]
     datasets: dict[str, DatasetInfo]
     cells: list[Cell]
-    repeats: int
+    repeats: int  # the least that each cell is to have
     notes: list[str]
     resume_command: str | None = None
     resume_variables: list[str] = Field(default=[])

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -40,10 +41,23 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _no_truth_value(value)
+    part = r"(\d+\.?\d*|\.\d+)\s*(?:(s|m|h)(?:ec|in|r|econd|inute|our)?s?(?<!ms))?\s*"
+    if not re.fullmatch(f"(?:{part}){{1,3}}", text := value.strip().lower()[:40]) or re.search(r"\d\s+\d", text):
+        raise ValueError("should be a time such as 90s, 10m or 2h")
+    parts = re.findall(part, text)
+    if len(parts) > 1 and not all(unit for _, unit in parts):
+        raise ValueError("should have a unit after each number, as in 1h30m")
+    return sum(float(number) * {"m": 60, "h": 3600}.get(unit, 1) for number, unit in parts)
+
+
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1), AfterValidator(_distinct)]
 Count = Annotated[int, Field(ge=0, le=_LARGEST_NUMBER), BeforeValidator(_no_truth_value)]
 Positive = Annotated[int, Field(ge=1, le=_LARGEST_NUMBER), BeforeValidator(_no_truth_value)]
 Seconds = Annotated[float, Field(gt=0, le=10**8)]
+Duration = Annotated[Seconds, BeforeValidator(_as_seconds)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 

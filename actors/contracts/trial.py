@@ -9,6 +9,8 @@ from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.secrets import redact, secrets_in
 
 OWN_DATA = "own"
+# A trial beside a cell's repeats: a whole epoch's quick audit, or the shared transform in place of the user's.
+Probe = Literal["audit", "shared"]
 
 
 class Cell(Frozen):
@@ -28,8 +30,8 @@ class Cell(Frozen):
         return ":" not in self.loader
 
 
-def trial_name(cell: Cell, repeat: int, screening: bool) -> str:
-    return f"{cell.name}-{'screen' if screening else f'r{repeat}'}"
+def trial_name(cell: Cell, repeat: int, screening: bool, probe: Probe | None) -> str:
+    return "-".join(filter(None, [cell.name, probe, "screen" if screening else f"r{repeat}"]))
 
 
 class TrialSpec(TrialSettings):
@@ -39,16 +41,19 @@ class TrialSpec(TrialSettings):
     options: dict[str, Any]  # the cell's, with the secrets that it hides
     repeat: int
     screening: bool = False
+    probe: Probe | None = None
+    window_seconds: float | None = None  # the least that it runs for, where `epochs` is None
     nodes: int = 1
     loader: Reference
     data: Prepared | None
     samples: int
+    whole_samples: int | None = None  # where `data` is only the first shards of the data set
     model: Reference | None = None
     needs_real_batch: bool = False  # to warm the model, where we cannot make up a batch of the right shape
     transform: Reference | None = None
     decode: bool = True
-    max_seconds: float | None = None  # of an epoch
-    cache: Literal["warm", "cold"] | None = None  # type: ignore[assignment]  # an audit leaves it alone
+    max_seconds: float | None = None  # of an epoch, or of all of a quick audit
+    cache: Literal["auto", "warm", "cold"] | None = None  # type: ignore[assignment]  # an audit leaves it alone
     count_downloads: bool = False
     set_up_timeout: float = 900  # --stall-timeout is for the loader: our own work before it gets at least this long
     use_gpu: bool = False
@@ -57,7 +62,7 @@ class TrialSpec(TrialSettings):
 
     @property
     def name(self) -> str:
-        return trial_name(self.cell, self.repeat, self.screening)
+        return trial_name(self.cell, self.repeat, self.screening, self.probe)
 
     def redact(self, text: str) -> str:
         """For all that a user's code prints or raises, before it is cut short."""

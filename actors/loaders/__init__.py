@@ -56,6 +56,7 @@ class LoaderSpec:
     needs_ray: bool = False
     splits_by_shard: bool = False  # a reader with less than a shard of its own wastes work, or idles
     local_only: bool = False
+    copies_first: bool = False  # all of the data, while it is built
     misreads: tuple[str, ...] = ()  # what its library takes for syntax in a path
     misreads_remote: tuple[str, ...] = ()  # and in a URI too
     uses_botocore: bool = True  # for S3, so that we can count what it fetches
@@ -105,7 +106,7 @@ BUILT_IN = {
     "hf": LoaderSpec(
         "hf_streaming", "parquet", BufferOptions, _PREFETCH | _BUFFER, _DATASETS, splits_by_shard=True, misreads=("::",)
     ),
-    "hf-map": LoaderSpec("hf_map", "parquet", TorchOptions, _PREFETCH, _DATASETS, misreads=("::",)),
+    "hf-map": LoaderSpec("hf_map", "parquet", TorchOptions, _PREFETCH, _DATASETS, copies_first=True, misreads=("::",)),
     "litdata": LoaderSpec(
         "lit_data",
         "litdata",
@@ -117,6 +118,7 @@ BUILT_IN = {
         misreads_remote=_URL_MARKS,
     ),
     "arrow": LoaderSpec("arrow", "arrow", TorchOptions, _PREFETCH, {}, local_only=True),
+    "torch": LoaderSpec("plain_torch", "files", TorchOptions, _PREFETCH, {}, local_only=True),
 }
 LOADER_LIBRARIES = {name: module for spec in BUILT_IN.values() for name, module in spec.libraries.items()}
 DEFAULT_LOADERS = ("webdataset", "streaming", "ray")

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedbench.actors.contracts.record import RankEpoch, Stopped
 from feedbench.actors.measure.steps import NoStep
-from feedbench.actors.probe.batches import IdLog
+from feedbench.actors.probe.batches import IdLog, largest_array
 from feedbench.actors.probe.dataloader import WorkerWatch
 from feedbench.actors.runtime.messages import COUNTERS, MARKS, SAMPLES, WAITED_MICROSECONDS
 
@@ -30,6 +30,11 @@ def declared_batches(loader: Any) -> int | None:
         return None
 
 
+def _layout(batch: Any) -> tuple[str | None, list[int]]:
+    array = largest_array(batch)
+    return (None, []) if array is None else (str(array.dtype).removeprefix("torch."), list(array.shape[1:]))
+
+
 @dataclass
 class Loop:
     id_key: str
@@ -37,6 +42,8 @@ class Loop:
     step: NoStep = field(default_factory=NoStep)
     watch: WorkerWatch = field(default_factory=WorkerWatch)
     counters: Any = field(default_factory=lambda: [0] * COUNTERS)  # which the fork server reads
+    at_end: Callable[[], object] = bool  # of an epoch, before the rank waits for the others' last steps
+    layout: tuple[str | None, list[int]] | None = None  # the type and shape of a sample, in the first batch
 
     def epoch(
         self,
@@ -44,6 +51,7 @@ class Loop:
         number: int | None,
         max_batches: int | None = None,
         after_step: Callable[[], Any] | None = None,
+        stopped_by: Stopped = "deadline",
     ) -> RankEpoch:
         """Run epoch `number`, or with None whichever the loader is at. `after_step` may return True to stop it."""
         step, watch, counters, mark = self.step, self.watch, self.counters, self.step.clock.mark
@@ -77,8 +85,10 @@ class Loop:
                 workers.append(watch.last)
                 counters[MARKS] += 1
                 batches += 1
+                if not self.layout:
+                    self.layout = _layout(batch)
                 if after_step and after_step():
-                    stopped = "deadline"
+                    stopped = stopped_by
                     break
                 if batches == max_batches:
                     stopped = "max_batches"
@@ -86,6 +96,7 @@ class Loop:
                 if delivered > endless or batches > endless:
                     stopped = "endless"
                     break
+            self.at_end()
         seconds = step.clock.seconds(marks)
         return RankEpoch(
             started=started,

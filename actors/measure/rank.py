@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,21 +22,24 @@ from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext, declaration_of
 from feedbench.actors.contracts.manifest import Prepared
-from feedbench.actors.contracts.record import RankEpoch, RankRecord
+from feedbench.actors.contracts.record import WARM_UP_SHARE, RankEpoch, RankRecord, Work
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.loaders.common import unchanged
+from feedbench.actors.measure.cache import TrialCache
 from feedbench.actors.measure.loop import Loop, set_epoch
 from feedbench.actors.measure.steps import make_step
+from feedbench.actors.measure.window import Window, deadline, while_it_can_finish
 from feedbench.actors.metrics import page_cache
 from feedbench.actors.metrics.downloads import Downloads
 from feedbench.actors.metrics.host import TrialProcesses
 from feedbench.actors.modalities.pipeline import IdsOnly, Pipeline, UserPipeline, columns_of, rows_of
 from feedbench.actors.probe.shard_count import count_shards
+from feedbench.actors.probe.transform_use import notice_use
 from feedbench.actors.runtime import process_group
 from feedbench.actors.runtime.messages import (
     EPOCH,
     PHASE,
-    SET_UP_BYTES,
+    SAMPLES,
     USES_RAY,
     Measured,
     Phase,
@@ -46,6 +49,8 @@ from feedbench.actors.runtime.messages import (
 
 _PROFILE_SKIPS, _PROFILE_KEEPS = 2, 5
 _ALONE_SECONDS = 3
+_MOST_SMALL_EPOCHS = 100
+_BATCHES_TO_TELL_ORDERS = 8
 
 
 def run_rank(start: Start, counters: Any) -> Any:
@@ -78,14 +83,16 @@ class Rank:
         self.processes = TrialProcesses() if start.node_ids and not start.placement.local_rank else None
         if start.cpus_reserved:
             threading.Thread(target=_notice_ray, args=(counters,), daemon=True).start()
-        device = process_group.join_group(start)
-        self.peers = process_group.Peers()
+        device, self.peers = process_group.join_group(start)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed((spec.seed + start.rank) % (1 << 32))
 
         counters[PHASE] = Phase.IMPORTING
+        asked = {"measure": spec.cache, "alone": start.given}.get(start.purpose)
+        self.cache = TrialCache(asked, start, tempfile.gettempdir(), self.peers, counters)
         self.make = spec.loader.load()
         pipeline = pipeline_for(spec)
+        self.used_transform = notice_use(type(pipeline)) if asked and not spec.cell.is_built_in else lambda: True
         self.ctx = LoaderContext(
             rank=start.rank,
             world_size=spec.cell.ranks,
@@ -105,6 +112,8 @@ class Rank:
             prepared=spec.data,
         )
         self.loop = Loop(spec.id_key, spec.samples, counters=counters)
+        self.epochs, self.traces = list[RankEpoch](), dict[int, bytes]()
+        self.downloads: Downloads | None = None
 
     def meet(self) -> None:
         self.counters[PHASE] = Phase.WAITING
@@ -119,26 +128,10 @@ class Rank:
         self.meet()
         return loader
 
-    def set_cache(self, state: str | None) -> float | None:
-        """Warm or empty the page cache for what the loader reads. Returns how much of that is then resident."""
-        data = self.spec.data
-        if not state or not data or self.start.placement.local_rank:
-            return None
-        self.counters[PHASE] = Phase.CACHING
-        # A loader that copied the data to its scratch folder reads that copy.
-        files = [str(path) for path in Path(self.ctx.scratch).rglob("*.arrow")]
-        if not files and not storage.is_remote(data.folder):
-            files = [f"{data.folder}/{n}" for n in data.manifest.files if n.partition("/")[0] in self.ctx.formats_read]
-        (page_cache.warm if state == "warm" else page_cache.empty)(files, self._count_set_up)
-        return page_cache.resident_fraction(files)
-
-    def _count_set_up(self, size: int) -> None:
-        self.counters[SET_UP_BYTES] += size
-
-    def epoch(self, loader: Any, number: int | None, max_batches: int | None, after_step: Any = None) -> RankEpoch:
+    def epoch(self, loader: Any, number: int | None, max_batches: int | None, *stopping: Any) -> RankEpoch:
         self.meet()
         self.counters[EPOCH], self.counters[PHASE] = number or 0, Phase.LOOPING
-        return self.loop.epoch(loader, number, max_batches, after_step)
+        return self.loop.epoch(loader, number, max_batches, *stopping)
 
     def sample(self) -> bytes | None:
         """One real batch, for another process to warm the model with."""
@@ -152,23 +145,23 @@ class Rank:
         self.counters[PHASE] = Phase.SETTING_UP
         self.loop.step = make_step(spec, ctx, self.peers, self.start.given and cloudpickle.loads(self.start.given))
         self.meet()
-        downloads = Downloads(ctx.scratch) if spec.count_downloads else None
+        self.downloads = Downloads(ctx.scratch) if spec.count_downloads else None
         began = time.perf_counter()
         loader = self.build()
         build_seconds = time.perf_counter() - began
-        resident = self.set_cache(spec.cache)
-        epochs, traces = [], dict[int, bytes]()
-        for number in range(spec.epochs):
-            if number and isinstance(loader, Iterator):  # a generator is spent after one pass
-                loader = self.build()
-            with self._profiled(number, traces) as after_step:
-                if self.processes:
-                    self.processes.start()
-                epoch = self.epoch(loader, number, spec.max_batches, after_step)
-                self.meet()
-                usage = self.processes and self.processes.stop(downloads.since_last_asked() if downloads else None)
-                epochs.append(epoch.model_copy(update={"usage": usage}))
-            self.loop.iterator = iter(())
+        has_downloaded = _holds_a_download(ctx)
+        self.cache.prepare(ctx)
+        settled = None
+        if spec.probe == "audit":
+            self._quick_audit(loader, time.monotonic() + (spec.max_seconds or 0) - build_seconds)
+        elif spec.window_seconds:  # a user's loader may have begun to fill a queue while it was built
+            head_start = 0 if spec.cell.is_built_in else time.perf_counter() - began
+            settled = self._window(loader, spec.window_seconds, head_start)
+        for _ in range(spec.epochs or 0):
+            self._add_epoch(loader, spec.max_batches, deadline(spec.max_seconds) if spec.max_seconds else None)
+        self.cache.finish(self.counters[SAMPLES], was_cut=self.epochs[0].stopped != "drained")
+        dtype, shape = self.loop.layout or (None, [])
+        work = Work(used_transform=self.used_transform(), formats=sorted(ctx.formats_read), dtype=dtype, shape=shape)
         transform_seconds = None
         if spec.cache and not spec.repeat and not ctx.rank:
             with suppress(Exception):  # a user's transform may be made for their loader's samples, not for ours
@@ -178,29 +171,84 @@ class Rank:
             node=self.start.placement.node,
             gpu_uuid=f"GPU-{torch.cuda.get_device_properties(ctx.device).uuid}" if spec.use_gpu else None,
             build_seconds=build_seconds,
+            download_seconds=build_seconds if has_downloaded else 0,
             declaration=declaration_of(loader),
+            work=work,
+            settled=settled,
             shards=count_shards(self.loop.watch.dataset, ctx.world_size),
-            resident_fraction=resident,
+            cache=self.cache.state,
+            resident_fraction=self.cache.resident_fraction,
             step_alone_seconds=self.loop.step.alone_seconds,
             transform_alone_seconds=transform_seconds,
-            epochs=epochs,
+            epochs=self.epochs,
         )
-        return Measured(record, traces)
+        return Measured(record, self.traces)
+
+    def _add_epoch(self, loader: Any, max_batches: int | None = None, stop: Any = None) -> bool:
+        """Returns whether every rank came to its end."""
+        number = len(self.epochs)
+        if number and isinstance(loader, Iterator):  # a generator is spent after one pass
+            loader = self.build()
+        self.cache.before_epoch()
+        with self._profiled(number, stop) as after_step:
+            if self.processes:
+                self.processes.start()
+            epoch = self.epoch(
+                loader, number, max_batches, after_step, "window" if type(stop) is Window else "deadline"
+            )
+            self.counters[PHASE] = Phase.WAITING
+            was_cut = self.peers.meet(epoch.stopped != "drained")
+            fetched = self.downloads.since_last_asked() if self.downloads else None
+            self.epochs.append(epoch.model_copy(update={"usage": self.processes and self.processes.stop(fetched)}))
+        self.loop.iterator = iter(())
+        return not was_cut
+
+    def _window(self, loader: Any, seconds: float, head_start: float) -> bool | None:
+        """A part of a large epoch, or many small ones after the first. Returns whether the rate settled."""
+        in_warm_up = self.processes.note_early if self.processes else bool
+        window = Window(seconds, self.ctx.num_workers, head_start, self.counters, self.peers.arrive, in_warm_up)
+        self.loop.at_end = self.peers.arrive
+        if not self._add_epoch(loader, stop=window) or self.spec.whole_samples:
+            return window.settled
+        is_remote = self.spec.data and storage.is_remote(self.spec.data.folder)  # then only the first epoch counts
+        is_over = deadline(0 if is_remote else seconds * (1 - WARM_UP_SHARE))
+        while self._add_epoch(loader) and len(self.epochs) < _MOST_SMALL_EPOCHS and not self.peers.meet(is_over()):
+            pass
+        return None
+
+    def _quick_audit(self, loader: Any, end: float) -> None:
+        """One whole epoch, and of the next only as much as shows that its order is new."""
+
+        def whole_epoch() -> bool:
+            share = self.spec.samples / self.ctx.world_size
+            return self._add_epoch(loader, stop=while_it_can_finish(share, end, self.counters))
+
+        if whole_epoch():
+            self._add_epoch(loader, _BATCHES_TO_TELL_ORDERS)
+            first, second = (epoch.ids for epoch in self.epochs)
+            if self.peers.meet(
+                first is not None and second is not None and np.array_equal(first[: len(second)], second)
+            ):
+                whole_epoch()
 
     @contextmanager
-    def _profiled(self, epoch: int, traces: dict[int, bytes]) -> Iterator[Any]:
+    def _profiled(self, epoch: int, stop: Any) -> Iterator[Any]:
         """Yields what to call after each step."""
-        if not self.spec.profile or self.ctx.rank:
-            yield _deadline(self.spec.max_seconds) if self.spec.max_seconds else None
+        if not self.spec.profile or self.ctx.rank or epoch >= (self.spec.epochs or 1):
+            yield stop
             return
 
         def keep(profile: Any) -> None:
             profile.export_chrome_trace(path := f"{self.ctx.scratch}/trace.json")
-            traces[epoch] = Path(path).read_bytes()
+            self.traces[epoch] = Path(path).read_bytes()
+
+        def after_step() -> bool:
+            profile.step()
+            return bool(stop and stop())
 
         schedule = torch.profiler.schedule(wait=1, warmup=_PROFILE_SKIPS - 1, active=_PROFILE_KEEPS, repeat=1)
         with torch.profiler.profile(schedule=schedule, on_trace_ready=keep) as profile:
-            yield profile.step
+            yield after_step
 
     def resume(self) -> ResumeSegment:
         """Restore a state if there is one, take some batches or all, and save the state."""
@@ -222,8 +270,9 @@ class Rank:
     def alone(self) -> RankEpoch:
         """The loader with no step, for a few seconds."""
         loader = self.build()
-        self.set_cache(self.start.given)
-        epoch = self.epoch(loader, 0, self.spec.max_batches, _deadline(_ALONE_SECONDS))
+        self.cache.prepare(self.ctx)
+        self.cache.before_epoch()
+        epoch = self.epoch(loader, 0, self.spec.max_batches, deadline(_ALONE_SECONDS))
         return epoch.model_copy(update={"ids": None})
 
 
@@ -234,9 +283,12 @@ def _notice_ray(counters: Any) -> None:
     counters[USES_RAY] = 1
 
 
-def _deadline(seconds: float) -> Callable[[], bool]:
-    end = time.monotonic() + seconds
-    return lambda: time.monotonic() > end
+def _holds_a_download(ctx: LoaderContext) -> bool:
+    """Whether the scratch folder holds a good part of a format that lies on an object store."""
+    if not ctx.prepared or not storage.is_remote(ctx.prepared.folder) or not ctx.formats_read:
+        return False
+    copied = page_cache.total_bytes([str(path) for path in Path(ctx.scratch).rglob("*")])
+    return 2 * ctx.world_size * copied > min(map(ctx.prepared.bytes_of, ctx.formats_read))
 
 
 def _time_transform(data: Prepared | None, pipeline: Pipeline) -> float | None:
@@ -251,7 +303,7 @@ def _time_transform(data: Prepared | None, pipeline: Pipeline) -> float | None:
         table = pq.ParquetFile(file, pre_buffer=False).read_row_group(0, use_threads=False)
     first, *samples = rows_of(columns_of(table.slice(0, 65)))
     pipeline.transform(first)
-    expired, began, done = _deadline(0.1), time.perf_counter(), 0
+    expired, began, done = deadline(0.1), time.perf_counter(), 0
     while done < len(samples) and not expired():
         pipeline.transform(samples[done])
         done += 1

@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.contracts.context import LoaderContext
+from feedbench.actors.contracts.names import TINY_MODEL
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.measure.clocks import Clock, CudaClock, HostClock
 from feedbench.actors.runtime.process_group import Peers
 
+_TIMED_ALONE_SECONDS = 0.4
 _map_nested = torch_compat.tensor_mapper()
 
 
@@ -59,7 +62,7 @@ class SleepStep(NoStep):
 
 class ModelStep(NoStep):
     def __init__(self, model: nn.Module, device: torch.device, train: bool, peers: Peers) -> None:
-        self._device, self._train = device, train
+        self._device, self._train, self._peers = device, train, peers
         on_gpu = device.type == "cuda"
         self.clock = CudaClock() if on_gpu else HostClock()
         self._model = model.to(device).train(train)
@@ -90,17 +93,23 @@ class ModelStep(NoStep):
             self._scaler.update()
             self._optimiser.zero_grad()
 
-    def warm(self, batch: Any) -> None:
-        """Let kernels load and DDP settle its buckets, and time the step with no loader in the way."""
+    def warm(self, batch: Any, timed_for: float) -> None:
+        """Let kernels load and DDP settle its buckets, then time the step with no loader in the way."""
         if self._device.type == "cuda":  # a loader may deliver on the device already
             batch = _map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
-        marks = []
+        self._replay(batch, 2)
+        seconds = self._replay(batch, 8 if self._device.type == "cuda" else 3)
+        if more := int(self._peers.meet(min(timed_for // statistics.median(seconds), 200))):
+            seconds += self._replay(batch, more)
+        self.alone_seconds = statistics.median(seconds)
+
+    def _replay(self, batch: Any, steps: int) -> list[float]:
+        marks = [self.clock.mark()]
         with self.epoch():
-            for _ in range(10 if self._device.type == "cuda" else 5):
+            for _ in range(steps):
                 self(batch, None)
                 marks.append(self.clock.mark())
-        seconds = self.clock.seconds(marks[1:])
-        self.alone_seconds = statistics.median(b - a for a, b in zip([0, *seconds], seconds, strict=False))
+        return np.diff(self.clock.seconds(marks), prepend=0).tolist()
 
 
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
@@ -127,5 +136,6 @@ def make_step(spec: TrialSpec, ctx: LoaderContext, peers: Peers, real_batch: Any
     if not isinstance(model, nn.Module):
         raise TypeError(f"--model {spec.model.label} returned a {type(model).__name__}, not a torch.nn.Module")
     step = ModelStep(model, ctx.device, spec.step.kind == "train", peers)
-    step.warm(real_batch if spec.needs_real_batch else ctx.pipeline.example(ctx.batch_size))
+    batch = real_batch if spec.needs_real_batch else ctx.pipeline.example(ctx.batch_size)
+    step.warm(batch, 0 if spec.model.label == TINY_MODEL else _TIMED_ALONE_SECONDS)
     return step

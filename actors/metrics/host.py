@@ -120,6 +120,11 @@ class TrialProcesses:
         if self._follower:
             self._follower.start()
         self._before = read_host([])
+        self._early: tuple[int, float] | None = None
+
+    def note_early(self, batches: int) -> None:
+        """So that what the start cost can be told from what a sample costs."""
+        self._early = batches, max(self._cpu_seconds()[0] - self._seconds_before, 0)
 
     def stop(self, fetched_bytes: int | None) -> Usage:
         after = read_host([])
@@ -134,5 +139,10 @@ class TrialProcesses:
                 memory += getattr(process.memory_full_info(), "pss", 0)
         used = max(seconds - self._seconds_before, 0)
         return Usage(
-            before=self._before, after=after, cpu_seconds=used, memory_bytes=memory or None, fetched_bytes=fetched_bytes
+            before=self._before,
+            after=after,
+            cpu_seconds=used,
+            memory_bytes=memory or None,
+            fetched_bytes=fetched_bytes,
+            early=self._early,
         )

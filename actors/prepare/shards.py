@@ -60,7 +60,7 @@ def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writin
                 writer.write(batch)
         indexes = {name: writer.close() for name, writer in writers.items()}
         # Read back from the page cache: hashing while writing would take a call for each field of each sample.
-        files = {f"{name}/{path.name}": sum_file(str(path)) for name in writers for path in writers[name].files}
+        files = {str(path.relative_to(folder)): sum_file(str(path)) for each in writers.values() for path in each.files}
         return Written(indexes, files)
 
 

@@ -1,5 +1,6 @@
 """Finding a batch's size and ids, whatever its shape, at a cost of a few microseconds."""
 
+import math
 from array import array
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -102,3 +103,14 @@ class IdLog:
             return np.array([*numbers.astype(np.bytes_), *self._strings], np.bytes_)
         fits = not len(numbers) or 0 <= numbers.min() <= numbers.max() < 1 << 31
         return numbers.astype(np.int32 if fits else np.int64)
+
+
+def largest_array(batch: Any) -> Any:
+    """None if the batch holds no array."""
+    if hasattr(batch, "shape") and hasattr(batch, "dtype"):
+        return batch
+    parts = (
+        list(batch.values()) if isinstance(batch, Mapping) else batch[:16] if isinstance(batch, list | tuple) else ()
+    )
+    arrays = [array for part in parts if (array := largest_array(part)) is not None]
+    return max(arrays, key=lambda array: math.prod(array.shape), default=None)

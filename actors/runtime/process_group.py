@@ -24,7 +24,7 @@ def _interface(address: str) -> str | None:
     return next((name for name, own in psutil.net_if_addrs().items() if wanted in [a.address for a in own]), None)
 
 
-def join_group(start: Start) -> torch.device:
+def join_group(start: Start) -> tuple[torch.device, "Peers"]:
     """Set what torchrun would, since libraries read it, and join. NCCL carries tensors on a GPU, gloo all others."""
     placement, ranks = start.placement, start.spec.cell.ranks
     host, port = start.meeting_point or ("127.0.0.1", 0)
@@ -51,13 +51,14 @@ def join_group(start: Start) -> torch.device:
         store.set_timeout(_PATIENCE)
     backend = "cpu:gloo,cuda:nccl" if start.spec.use_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=start.rank, world_size=ranks, timeout=_PATIENCE)
-    return device
+    return device, Peers(store)
 
 
 class Peers:
     """Our own channel between the ranks, so that what we send never mingles with a loader's or DDP's collectives."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: dist.Store) -> None:
+        self._store, self._has_arrived = store, False
         self.count = dist.get_world_size()
         self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
         self._value = torch.zeros(1, dtype=torch.float64)
@@ -68,6 +69,11 @@ class Peers:
             return value
         dist.all_reduce(self._value.fill_(value), dist.ReduceOp.MAX, self._group)
         return self._value.item()
+
+    def arrive(self) -> bool:
+        """Say that this rank is done, and do not wait. Returns whether all have said so."""
+        arrived, self._has_arrived = self._store.add("feedbench-arrived", int(not self._has_arrived)), True
+        return arrived >= self.count
 
 
 def share(make: Callable[[], Any]) -> Any:

@@ -15,6 +15,7 @@ from feedbench.analysis.audit.ids import Ids, Tally
 from feedbench.analysis.text import count, listed
 
 _LEAST_TO_TELL_ORDER = 10  # fewer samples come in the same order by chance too often
+_ORDERS_COMPARED = 3  # among many, two shuffles of a few shards would be alike by chance
 _NO_IDS, _CUT = "the batches have no ids: see --id-key", "the epochs were cut short"
 
 
@@ -84,7 +85,9 @@ def _same_order(delivery: Delivery) -> Iterator[Finding]:
     if not (delivery.shuffle if declared.shuffles is None else declared.shuffles):
         return
     for rank in delivery.ranks:
-        orders = [(number, epoch.ids) for number, epoch in enumerate(rank.epochs) if epoch.ids is not None]
+        orders = [
+            (number, epoch.ids) for number, epoch in enumerate(rank.epochs[:_ORDERS_COMPARED]) if epoch.ids is not None
+        ]
         for (a, first), (b, second) in combinations(orders, 2):
             if (
                 len(first) >= _LEAST_TO_TELL_ORDER
@@ -155,7 +158,9 @@ CHECKS = [
         ],
         lambda _, epoch: epoch.unknown_findings(),
     ),
-    AuditCheck("uneven_ranks", lambda d: [(len(d.ranks) > 1 and not _drained(d.every), _CUT)], _uneven_ranks),
+    AuditCheck(
+        "uneven_ranks", lambda d: [(len(d.ranks) > 1 and not any(map(_drained, d.epochs)), _CUT)], _uneven_ranks
+    ),
     AuditCheck("short_batches", lambda d: [], _short_batches),
     AuditCheck(
         "len_mismatch",

@@ -9,6 +9,7 @@ from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.resources import Resources
 
 _NESTED = ("epochs", "findings", "diagnosis", "interval", "skipped_because", "repeats")
+_SMALL_EPOCHS = 3  # that get a file, of the many in a window
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -73,7 +74,9 @@ def epoch_files(result: CellResult) -> tuple[str, Iterator[dict[str, Any]]]:
             "gpu_name": trial.gpu_name,
             "timestamp": trial.timestamp,
         }
-        for number, epoch in enumerate([] if result.error else trial.epochs)
+        for number, epoch in enumerate(
+            [] if result.error else trial.epochs[: _SMALL_EPOCHS if trial.windowed else None]
+        )
     )
     options = rest.removesuffix(f"-ranks{cell.ranks}").removeprefix("-")
     parts = stem, f"w{cell.num_workers}", options, (f"ranks{cell.ranks}" if cell.ranks > 1 else "")

@@ -1,7 +1,9 @@
 """The closing table."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from rich import box
@@ -10,18 +12,34 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from feedbench.actors.contracts.trial import OWN_DATA
 from feedbench.analysis.health.check import Check
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.compare import Comparison
 from feedbench.analysis.stats.unfinished import Missing
-from feedbench.analysis.text import count, listed, printable
+from feedbench.analysis.text import count, duration, listed, printable
 
-_STYLES = {"pass": "green", "warn": "yellow", "fail": "red", "failed": "red", "unchecked": "dim", "skip": "dim"}
+_STYLES = {
+    "pass": "green",
+    "warn": "yellow",
+    "fail": "red",
+    "failed": "red",
+    "crashed": "red",
+    "unchecked": "dim",
+    "skip": "dim",
+}
 WORDS = ("#", "loader", "data", "bound by", "audit", "")  # the other columns hold numbers
+_WIDTH = 80
+_NAMING = ("loader", "batch", "w")
+_DETAILS = ("start-up", "steady/s", "epoch", "CPU µs", "bound by", "GPU %", "scaling", "unique/s")
 MARKS = {
     "short": "short: the window could not outlast the prefetch queues, so it is not ranked",
     "noisy": "noisy: the repeats vary by more than 10%",
+    "unsettled": (
+        "unsettled: its rate had not settled by the end of its windows, which a larger --time-budget lengthens"
+    ),
+    "other-work": "other-work: it does not do the work of the built-in loaders, so it is not ranked with them",
     "screened": "screened: one short look, not confirmed",
     "shared": "shared: another job's tasks were on its nodes, and may have slowed it",
     "incomplete": "incomplete: some repeats are missing",
@@ -37,8 +55,21 @@ def number(value: float | None, form: str = ",.0f", scale: float = 1) -> str:
     return "-" if value is None else format(value * scale, form)
 
 
+def _short(value: float) -> str:
+    """To three digits, in five characters at most."""
+    value = float(f"{value:.3g}")
+    unit, size = next(((unit, size) for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if value >= size), ("", 1))
+    return ">999G" if value >= 1e12 else f"{value / size:.3g}{unit}" if value >= 1 else f"{value:.1f}"
+
+
 def spread(result: CellResult) -> str:
-    return f"±{(result.interval[1] / result.interval[0]) ** 0.5 - 1:.0%}" if result.interval else "-"
+    return "-".join(map(_short, result.interval)) if result.interval else "-"
+
+
+def verdict(result: CellResult) -> str:
+    if result.error:
+        return "-" if "missing" in result.marks else "crashed"
+    return "partial" if result.verdict == "pass" and not result.has_whole_epoch else result.verdict
 
 
 def place(result: CellResult) -> str:
@@ -49,6 +80,9 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
     def figure(name: str, *how: Any) -> Callable[[CellResult], str]:
         return lambda result: number(result.figures[name], *how)
 
+    def seconds(name: str) -> Callable[[CellResult], str]:
+        return lambda result: "-" if (value := result.figures[name]) is None else duration(value)
+
     def total(name: str) -> Callable[[CellResult], str]:
         return lambda r: (
             "-" if r.error else number(max((e[name] for e in r.typical.epochs if e[name] is not None), default=None))
@@ -58,7 +92,7 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
         "loader": results.label,
         "data": lambda result: result.cell.dataset,
         "batch": lambda result: str(result.cell.batch_size),
-        "workers": lambda result: str(result.cell.num_workers),
+        "w": lambda result: str(result.cell.num_workers),
     }
     rows = in_reading_order(results)
     if any(result.cell.ranks > 1 for result in rows):
@@ -67,13 +101,15 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
         shown |= {name: total(name) for name in ("delivered", "duplicates", "missing")}
     else:
         shown = {"#": place, **shown, "samples/s": figure("samples_per_sec"), "95%": spread}
-        if any(
-            r.figures["unique_samples_per_sec"] not in (None, r.figures["samples_per_sec"]) for r in results.results
-        ):
+        if any(result.rates and result.rate < 0.999 * (result.figures["samples_per_sec"] or 0) for result in rows):
             shown["unique/s"] = figure("unique_samples_per_sec")
         if results.run.job["step"] != "none":
-            shown["stall %"] = figure("data_stall_pct", ".1f")
+            shown["stall"] = figure("data_stall_pct", ".0%", 0.01)
         shown |= {
+            "GB": figure("memory_gb", ".2f"),
+            "start-up": seconds("startup_sec"),
+            "steady/s": figure("steady_samples_per_sec"),
+            "epoch": seconds("epoch_seconds"),
             "GPU %": figure("gpu_util_pct"),
             "scaling": lambda result: number(result.scaling_efficiency, ".0%"),
             "CPU µs": figure("cpu_seconds_per_sample", ",.0f", 1e6),
@@ -81,7 +117,7 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
         }
     shown |= {
         "shuffle": lambda result: number(result.shuffle_score, ".2f"),
-        "audit": lambda result: "-" if "missing" in result.marks else "failed" if result.error else result.verdict,
+        "audit": verdict,
         "": lambda result: " ".join(mark for mark in result.marks if mark in MARKS) or "-",
     }
     return {name: show for name, show in shown.items() if any(show(result) != "-" for result in rows)}
@@ -93,34 +129,63 @@ def in_reading_order(results: Results) -> list[CellResult]:
 
     def order(result: CellResult) -> tuple[float, ...]:
         cell = result.cell
-        return datasets.index(cell.dataset), cell.ranks, cell.batch_size, result.place or float("inf"), -result.rate
+        return (
+            datasets.index(cell.dataset),
+            cell.ranks,
+            cell.batch_size,
+            "other-work" not in result.marks,
+            result.place or float("inf"),
+            -result.rate,
+        )
 
     return sorted([*results.results, *results.never_run], key=order)
 
 
 def _blank_table(headings: dict[str, Any]) -> Table:
-    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    drawn = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     for heading, justify in headings.items():
         drawn.add_column(heading, justify=justify, overflow="fold")
     return drawn
 
 
-def table(results: Results) -> Table:
-    shown = columns(results)
+def _drawn(
+    rows: list[CellResult], shown: dict[str, Callable[[CellResult], str]], marks: Callable[[CellResult], str]
+) -> Table:
+    """The loaders' names take the room that the figures leave, and fold."""
     drawn = _blank_table({name: "left" if name in WORDS else "right" for name in shown})
-    group = None
-    for result in in_reading_order(results):
-        here = result.cell.dataset, result.cell.ranks, result.cell.batch_size
-        if group and group != here and len(results.ranking_groups) < len(results.results):
+    widths = {name: max(len(text) for text in (name, *map(show, rows))) for name, show in shown.items()}
+    room = _WIDTH - sum(width + 1 for name, width in widths.items() if name != "loader")
+    drawn.columns[list(shown).index("loader")].max_width = max(room, 10)
+    sizes = [result.cell.batch_size for result in rows]
+    for number, result in enumerate(rows):
+        if number and sizes[number] != sizes[number - 1] and len(set(sizes)) < len(sizes):
             drawn.add_section()
-        group = here
-        cells = {name: show(result) for name, show in shown.items()}
-        row = [
-            _text(text if name or text != "-" else "", _STYLES.get(text, "") if name == "audit" else "")
-            for name, text in cells.items()
-        ]
-        drawn.add_row(*row, style="bold" if result.recommended else None)
+        row = {
+            name: _text(text := show(result), _STYLES.get(text, "") if name == "audit" else "")
+            for name, show in shown.items()
+        }
+        if marks(result) != "-":
+            row["loader"].append(f" ({marks(result)})", "dim")
+        drawn.add_row(*row.values(), style="bold" if result.recommended else None)
     return drawn
+
+
+def tables(results: Results) -> Iterator[RenderableType]:
+    """For each data set and number of ranks: the ranking, and then where the time goes."""
+    shown = columns(results)
+    marks = shown.pop("", lambda _: "-")
+    names = {result.cell.loader for result in in_reading_order(results)}
+    if len(set(map(os.path.basename, names))) == len(names):
+        shown["loader"] = lambda r: results.label(r).replace(r.cell.loader, os.path.basename(r.cell.loader), 1)
+    for (dataset, ranks), group in groupby(in_reading_order(results), lambda r: (r.cell.dataset, r.cell.ranks)):
+        rows = list(group)
+        yield _text(f"\n{'own data' if dataset == OWN_DATA else dataset}, {count(ranks, 'rank')}", "bold")
+        yield _drawn(rows, {k: v for k, v in shown.items() if k not in (*_DETAILS, "data", "ranks")}, marks)
+        timed = [result for result in rows if result.rates and "screened" not in result.marks]
+        details = [name for name in _DETAILS if name in shown and any(shown[name](each) != "-" for each in timed)]
+        for some in filter(None, (details[:5], details[5:])):
+            yield ""
+            yield _drawn(timed, {name: shown[name] for name in (*_NAMING, *some)}, lambda _: "-")
 
 
 def problems(results: Results) -> dict[tuple[str, str, str], list[str]]:
@@ -135,14 +200,22 @@ def problems(results: Results) -> dict[tuple[str, str, str], list[str]]:
     return dict(sorted(said.items(), key=lambda item: ["failed", "fail", "warn"].index(item[0][0])))
 
 
+def skipped_checks(results: Results) -> list[str]:
+    loaders: dict[tuple[str, str], dict[str, None]] = {}
+    for result in results.results:
+        for reason in dict.fromkeys(result.skipped.values()):
+            kinds = ", ".join(kind for kind, why in result.skipped.items() if why == reason)
+            loaders.setdefault((kinds, reason), {})[result.cell.loader] = None
+    return [f"not checked for {listed(names, 8)}: {kinds} ({reason})" for (kinds, reason), names in loaders.items()]
+
+
 def small_print(results: Results) -> list[str]:
     rows = in_reading_order(results)
     lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in rows)]
-    skipped: dict[str, dict[str, None]] = {}
-    for result in results.results if results.run.command == "audit" else []:
-        for kind, reason in result.typical.audit.skipped.items():
-            skipped.setdefault(reason, {})[kind] = None
-    lines += [f"not checked: {', '.join(kinds)} ({reason})" for reason, kinds in skipped.items()]
+    if any(verdict(result) == "partial" for result in rows):
+        lines.append("partial: the audit found nothing, but saw no whole epoch")
+    if results.run.command == "audit":
+        lines += skipped_checks(results)
     return lines + [f"note: {note}" for note in results.notes]
 
 
@@ -170,7 +243,12 @@ def remarks(results: Results) -> Iterator[RenderableType]:
         yield _text("\n" + "\n".join(lines), "dim")
     for advice in results.advice:
         yield _text(f"\n{advice.subject}", "bold")
-        yield from (_indented(text, 2) for text in (advice.text, advice.diagnosis) if text)
+        text, command = advice.text, f" `{advice.audit_command}`"
+        yield _indented(text.removesuffix(command), 2)
+        if text.endswith(command):
+            yield Text(printable(f"    {advice.audit_command}"), no_wrap=True)
+        if advice.diagnosis and advice.overall:
+            yield _indented(advice.diagnosis, 2)
         if advice.script:
             yield Text(f"\n```python\n{printable(advice.script)}```", no_wrap=True)
     if results.missing:
@@ -197,6 +275,7 @@ def health(checks: list[Check]) -> Iterator[RenderableType]:
 
 def comparison(changes: Comparison) -> Iterator[RenderableType]:
     drawn = _blank_table({"cell": "left", "old/s": "right", "new/s": "right", "speed": "left", "": "left"})
+    drawn.columns[0].max_width, drawn.columns[-1].max_width = 28, 20
     for change in changes.cells:
         rates = number(change.old_samples_per_sec), number(change.new_samples_per_sec)
         row = change.name, *rates, change.outcome, change.detail[:100]
@@ -209,4 +288,6 @@ def comparison(changes: Comparison) -> Iterator[RenderableType]:
     versions = [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in changes.versions.items()]
     yield _text("\n".join(["", f"Versions that changed: {', '.join(versions) or 'none'}", *changes.notes]))
     unsure = "Inconclusive: no regression was found, but some cells cannot tell."
+    if any(change.may_have_lost for change in changes.cells):
+        unsure = "Inconclusive: a loss was measured, and the repeats are too few to prove or dismiss it."
     yield _text({"regression": "Regression.", "pass": "No regression."}.get(changes.verdict, unsure), "bold")

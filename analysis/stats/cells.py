@@ -8,7 +8,7 @@ from typing import Any
 from feedbench.actors.contracts.names import OUR_LOADER
 from feedbench.actors.contracts.trial import Cell
 from feedbench.analysis.audit.findings import Finding, Verdict, verdict_of, worst_of_each_kind
-from feedbench.analysis.stats.diagnosis import Diagnosis
+from feedbench.analysis.stats.diagnosis import Diagnosis, diagnose
 from feedbench.analysis.stats.resources import over
 from feedbench.analysis.stats.statistics import interval
 from feedbench.analysis.stats.trials import TrialSummary
@@ -18,6 +18,7 @@ FIGURES = (
     *("samples_per_sec", "unique_samples_per_sec", "steady_samples_per_sec", "data_stall_pct", "accelerator_util_pct"),
     *("first_epoch_samples_per_sec", "later_epochs_samples_per_sec", "first_batch_sec", "build_sec", "elapsed_sec"),
     *("cpu_seconds_per_sample", "memory_gb", "gpu_util_pct", "cpu_util_pct", "resident_fraction", "fetched_bytes"),
+    *("epoch_seconds", "startup_sec"),
 )
 _NOISY = 0.10  # the repeats' standard deviation over their mean
 
@@ -34,6 +35,9 @@ class CellResult:
     verdict: Verdict = "unchecked"
     findings: list[Finding] = field(default_factory=list)
     shuffle_score: float | None = None
+    skipped: dict[str, str] = field(default_factory=dict)  # the checks that no trial made, and why
+    probes: list[TrialSummary] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
     marks: list[str] = field(default_factory=list)
     script: str | None = None  # where it lies, for a built-in loader
     # Set by the ranking.
@@ -51,9 +55,9 @@ class CellResult:
         return self.cell.loader == OUR_LOADER
 
     @property
-    def diagnosis(self) -> Diagnosis | None:
-        """The first repeat's, since only that one also times the transform and the loader alone."""
-        return None if self.error else self.trials[0].diagnosis
+    def has_whole_epoch(self) -> bool:
+        """Only that can show missing samples and uneven ranks."""
+        return any(trial.has_whole_epoch for trial in (*self.trials, *self.probes))
 
     def as_json(self) -> dict[str, Any]:
         typical = self.typical
@@ -64,8 +68,8 @@ class CellResult:
             **self.figures,
             "verdict": self.verdict,
             "findings": [asdict(finding) for finding in self.findings],
-            "checks_skipped": [] if self.error else list(typical.audit.skipped),
-            "skipped_because": {} if self.error else typical.audit.skipped,
+            "checks_skipped": list(self.skipped),
+            "skipped_because": self.skipped,
             "shuffle_score": self.shuffle_score,
             "epochs": [] if self.error else typical.epochs,
             "repeats": self.rates,
@@ -77,6 +81,8 @@ class CellResult:
             "ours": self.is_ours,
             "scaling_efficiency": self.scaling_efficiency,
             "diagnosis": self.diagnosis and asdict(self.diagnosis),
+            "timed_by": "window" if typical.windowed else "epochs",
+            "cache": typical.cache,
             "step": typical.step,
             "model": typical.model,
             "hardware": typical.hardware,
@@ -87,6 +93,8 @@ class CellResult:
 def cell_results(trials: list[TrialSummary], order: list[Cell], repeats: int) -> list[CellResult]:
     """In the grid's order. Repeats on different hardware make different results, and so do a tuner's first looks."""
     groups: dict[str, dict[Any, list[TrialSummary]]] = defaultdict(lambda: defaultdict(list))
+    probes = [trial for trial in trials if trial.probe and not trial.unfinished]
+    trials = [trial for trial in trials if not trial.probe]
     finished = {(trial.cell.name, trial.screening) for trial in trials if not trial.unfinished}
     for trial in sorted(trials, key=lambda trial: (trial.screening, trial.repeat)):
         if trial.unfinished and (trial.cell.name, trial.screening) in finished:
@@ -99,8 +107,28 @@ def cell_results(trials: list[TrialSummary], order: list[Cell], repeats: int) ->
         if len(by_hardware) > 1 and None in by_hardware:  # trials that failed before they had a node
             stranded = by_hardware.pop(None)
             next(iter(by_hardware.values())).extend(stranded)
-        results += [_result(cell, group, repeats) for group in by_hardware.values()]
+        its_probes = [probe for probe in probes if probe.cell.name == cell.name]
+        results += [_result(cell, group, its_probes, repeats) for group in by_hardware.values()]
+    _diagnose(results)
     return results
+
+
+def _diagnose(results: list[CellResult]) -> None:
+    series: dict[str, list[CellResult]] = defaultdict(list)
+    for result in filter(lambda result: result.rate, results):
+        series[repr((result.cell.model_dump(exclude={"name", "num_workers"}), result.typical.hardware))].append(result)
+    for members in series.values():
+        for result in members:
+            with_more = [other for other in members if other.cell.num_workers > result.cell.num_workers]
+            result.diagnosis = diagnose(
+                [trial.evidence for trial in result.trials if trial.evidence],
+                result.figures,
+                step=result.typical.step,
+                is_built_in=result.cell.is_built_in,
+                ranks=result.cell.ranks,
+                has_spare_cores=result.cell.num_workers < result.typical.cpus,
+                more_workers_failed=bool(with_more) and all(other.rate <= 1.03 * result.rate for other in with_more),
+            )
 
 
 def never_run(cell: Cell) -> CellResult:
@@ -109,22 +137,30 @@ def never_run(cell: Cell) -> CellResult:
     return CellResult(cell, [], trial, error=NEVER_RAN, marks=["missing"])
 
 
-def _result(cell: Cell, trials: list[TrialSummary], repeats: int) -> CellResult:
-    if failed := [trial for trial in trials if trial.error]:
+def _result(cell: Cell, trials: list[TrialSummary], probes: list[TrialSummary], repeats: int) -> CellResult:
+    audits = [probe for probe in probes if probe.probe == "audit"]
+    if failed := [trial for trial in (*trials, *audits) if trial.error]:
         lost = ["missing"] if failed[0].unfinished else []
         return CellResult(cell, trials, failed[0], error=failed[0].error, marks=["failed", *lost])
     by_speed = sorted(trials, key=lambda trial: trial.figures.get("samples_per_sec") or 0)
-    result = CellResult(cell, trials, by_speed[(len(trials) - 1) // 2])
+    result = CellResult(cell, trials, by_speed[(len(trials) - 1) // 2], probes=probes)
     result.figures = {name: over(median, (trial.figures.get(name) for trial in trials)) for name in FIGURES}
     result.rates = [trial.rate for trial in trials if trial.rate is not None]
     result.interval = interval(result.rates)
-    result.findings = worst_of_each_kind([f for trial in (result.typical, *trials) for f in trial.audit.findings])
+    checked = [*audits, result.typical, *trials]
+    result.findings = worst_of_each_kind([finding for trial in checked for finding in trial.audit.findings])
+    result.skipped = {
+        kind: reason
+        for kind, reason in checked[0].audit.skipped.items()
+        if all(kind in trial.audit.skipped for trial in checked)
+    }
     has_ids = all(epoch.unique is not None for trial in trials for epoch in trial.audit.epochs)
     result.verdict = verdict_of(result.findings, has_ids)
     result.shuffle_score = over(median, (trial.audit.shuffle_score for trial in trials))
     marks = {
         "short": any(trial.short_window for trial in trials),
         "noisy": len(result.rates) > 1 and stdev(result.rates) > _NOISY * fmean(result.rates),
+        "unsettled": 2 * sum(trial.unsettled for trial in trials) > len(trials),
         "shared": any(trial.shared_nodes for trial in trials),
         "screened": trials[0].screening,
         "incomplete": len(trials) < repeats and not trials[0].screening,

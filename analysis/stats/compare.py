@@ -11,7 +11,7 @@ from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.statistics import estimates, margin
 from feedbench.analysis.text import listed
 
-LEAST_CHANGE = math.log(1.05)  # a change must be both beyond the noise and large enough to matter
+DEFAULT_MAX_LOSS_PCT = 5
 _WORST_BLIND_SPOT = math.log(1 / 0.75)  # repeats that could hide a slow-down of more than a quarter tell nothing
 
 Outcome = Literal["slower", "faster", "same", "cannot tell", "not timed", "failed", "not comparable"]
@@ -25,6 +25,7 @@ class Change:
     new_samples_per_sec: float | None
     detail: str = ""
     new_findings: list[dict[str, Any]] = field(default_factory=list)
+    may_have_lost: bool = False  # it measured a loss beyond the limit, which the repeats neither prove nor dismiss
 
     @property
     def is_regression(self) -> bool:
@@ -44,6 +45,11 @@ class Comparison:
         return any(change.is_regression for change in self.cells)
 
     @property
+    def exit_status(self) -> int:
+        is_open = any(change.may_have_lost or change.outcome == "not comparable" for change in self.cells)
+        return 1 if self.regressed else 2 if is_open else 0
+
+    @property
     def verdict(self) -> str:
         unsure = any(change.outcome in ("cannot tell", "not comparable") for change in self.cells)
         return "regression" if self.regressed else "inconclusive" if unsure else "pass"
@@ -61,7 +67,9 @@ class Comparison:
         }
 
 
-def judge(pairs: list[tuple[list[float], list[float]]]) -> list[tuple[Outcome, str]]:
+def judge(
+    pairs: list[tuple[list[float], list[float]]], max_loss: float = DEFAULT_MAX_LOSS_PCT / 100
+) -> list[tuple[Outcome, str]]:
     """For each cell's old and new rates. Over all cells together, chance is taken for a change once in twenty."""
     known = iter(estimates([rates for pair in pairs if min(map(len, pair)) > 1 for rates in pair]))
     outcomes: list[tuple[Outcome, str]] = []
@@ -71,7 +79,7 @@ def judge(pairs: list[tuple[list[float], list[float]]]) -> list[tuple[Outcome, s
             continue
         old, new = next(known), next(known)
         change, noise = new.mean - old.mean, margin(old, new, len(pairs))
-        if abs(change) > max(noise, LEAST_CHANGE):
+        if abs(change) > max(noise, -math.log1p(-max_loss)):
             outcomes.append(("faster" if change > 0 else "slower", f"{math.expm1(change):+.0%}"))
         elif noise - change > _WORST_BLIND_SPOT:
             hidden = -math.expm1(change - noise)
@@ -88,6 +96,13 @@ def _options(before: CellResult, after: CellResult) -> dict[str, tuple[Any, Any]
     return {key: (old.get(key), new.get(key)) for key in old | new if is_users or (key in old and key in new)}
 
 
+def _caches(old: Results, new: Results, before: CellResult, after: CellResult) -> tuple[str, ...]:
+    """As they were. Where nothing was done to it, as for a cell that failed, as they were asked for."""
+    if before.typical.cache and after.typical.cache:
+        return before.typical.cache, after.typical.cache
+    return tuple("cold" if run.job.get("cache") == "cold" else "warm" for run in (old.run, new.run))
+
+
 def _obstacle(old: Results, new: Results, before: CellResult, after: CellResult) -> str | None:
     """Why two cells' numbers would differ even if nothing had changed in the libraries."""
     shapes = [run.datasets.get(after.cell.dataset) for run in (old.run, new.run)]
@@ -96,6 +111,8 @@ def _obstacle(old: Results, new: Results, before: CellResult, after: CellResult)
             (old.run.command == "audit" and "audit") or "run",
             (new.run.command == "audit" and "audit") or "run",
         ),
+        "the timing": tuple("by epochs" if run.job.get("epochs") else "by windows" for run in (old.run, new.run)),
+        "the cache": _caches(old, new, before, after),
         **{key: (old.run.job.get(key), new.run.job.get(key)) for key in Job.tagged("compared")},
         **{f"the option {key}": pair for key, pair in _options(before, after).items()},
         "the data (samples, shards, tokens)": tuple(
@@ -110,9 +127,9 @@ def _obstacle(old: Results, new: Results, before: CellResult, after: CellResult)
     return next((f"{name} was {a} and is {b}" for name, (a, b) in facts.items() if a != b), None)
 
 
-def compare(old: Results, new: Results) -> Comparison:
-    earlier = {result.cell.name: result for result in old.results if "screened" not in result.marks}
-    pairs = [(earlier[r.cell.name], r) for r in new.results if r.cell.name in earlier and "screened" not in r.marks]
+def compare(old: Results, new: Results, max_loss_pct: float) -> Comparison:
+    earlier = {result.cell.name: result for result in old.results if not result.typical.screening}
+    pairs = [(earlier[r.cell.name], r) for r in new.results if r.cell.name in earlier and not r.typical.screening]
     if not pairs:
         raise UsageError(
             f"the runs cannot be compared: they have no cell in common ({listed(earlier, 3)} against "
@@ -139,16 +156,22 @@ def compare(old: Results, new: Results) -> Comparison:
         changes.append(change)
     if all(change.outcome == "not comparable" for change in changes):
         raise UsageError(f"the runs cannot be compared: {changes[0].detail}. Run the same job on the same hardware.")
-    for (change, _), (outcome, detail) in zip(timed, judge([rates for _, rates in timed]), strict=True):
+    for (change, _), (outcome, detail) in zip(
+        timed, judge([rates for _, rates in timed], max_loss_pct / 100), strict=True
+    ):
         change.outcome, change.detail = outcome, detail
+    for change in changes:
+        rates = change.old_samples_per_sec, change.new_samples_per_sec
+        loss = 1 - rates[1] / rates[0] if rates[0] and rates[1] else 0
+        if 100 * loss > max_loss_pct and change.outcome not in ("slower", "not comparable"):
+            change.outcome, change.may_have_lost = "cannot tell", True
+            change.detail = f"{-loss:+.0%}, with too few repeats to dismiss it: run both with more --repeats"
 
     compared = {change.name for change in changes}
     notes = [
         f"Only in the {which} run: {listed(names)}."
         for which, results in (("old", old), ("new", new))
-        if (
-            names := [r.cell.name for r in results.results if r.cell.name not in compared and "screened" not in r.marks]
-        )
+        if (names := [r.cell.name for r in results.results if r.cell.name not in compared and not r.typical.screening])
     ]
     libraries = dict.fromkeys([*old.run.versions, *new.run.versions])
     versions = {name: (old.run.versions.get(name), new.run.versions.get(name)) for name in libraries}

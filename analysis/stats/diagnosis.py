@@ -1,21 +1,36 @@
-"""What holds a trial back, with the evidence."""
+"""What holds a cell back, with the evidence. Each figure is the median of the repeats, as its rate is."""
 
-from dataclasses import dataclass
-from statistics import fmean, median
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from statistics import fmean, median, mode
+from typing import Any
 
 from feedbench.actors.contracts.record import RankEpoch, TrialRecord
 from feedbench.analysis.stats.resources import over
 from feedbench.analysis.stats.timing import Timing, ratio, timing
 
 FED_STALL_PCT = 10  # MLPerf Storage passes an accelerator that is busy for 90% of the time
+_SLOWED = 1.2  # times as long as alone, which a step's own noise does not reach
 
-_ADVICE = {
-    "step": "The device is fed, so a faster loader would gain little.",
-    "start-up": "Keep workers alive between epochs, shrink the shuffle buffer, or make epochs longer.",
-    "slow rank": "Look at that rank's shards, its node's disk, and what else runs there.",
-    "reading": "Use faster or nearer storage, more workers, or a format that is cheaper to parse.",
-    "transform": "Add workers and cores, or do more of the work once, when preparing.",
-    "hand-over": "Use larger batches, smaller types or fewer tensors in a batch; for light work, --num-workers 0.",
+_REMEDIES = {
+    "step": "The device is fed",
+    "contention": (
+        "Look for threads or a collate function in the training process, workers on its core, unpinned batches, or "
+        "batches that are more work than the first"
+    ),
+    "start-up": "Keep workers alive between epochs, shrink the shuffle buffer, or make epochs longer",
+    "download": "Keep a copy on the node, or use a loader that trains while it downloads",
+    "slow rank": "Look at that rank's shards, its node's disk, and what else runs there",
+    "reading": "Use faster or nearer storage, or a format that is cheaper to parse",
+    "transform": "Do more of the work once, when preparing, or use a node with more cores",
+    "hand-over": "Use larger batches, smaller types or fewer tensors in a batch",
+}
+_IN_WORDS = {
+    "step": "the step",
+    "contention": "a loader that slows the step itself",
+    "download": "the download",
+    "slow rank": "one slow rank",
+    "transform": "decoding and transforming",
 }
 
 
@@ -23,8 +38,8 @@ _ADVICE = {
 class Diagnosis:
     bound_by: str
     message: str
-    speedup_without_stall: float | None
-    cores_per_gpu: float | None  # to feed one at the step's own pace
+    speedup_without_stall: float | None  # at the step's own pace
+    cores_per_gpu: float | None  # to feed one at that pace
     step_alone_samples_per_sec: float | None
     loader_alone_samples_per_sec: float | None
     cold_samples_per_sec: float | None
@@ -33,94 +48,168 @@ class Diagnosis:
     hand_over_share: float | None
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """Of one trial. The times are for one sample."""
+
+    start_up_share: float  # of the stall
+    download_share: float
+    slowest_wait: float
+    others_wait: float | None  # the median of the other ranks'
+    step_alone_rate: float | None
+    loader_alone_rate: float | None
+    cold_rate: float | None
+    transform_alone: float | None
+    making: float
+    on_core: float
+    collating: float
+    handing_over: float
+    slowest_rank: int
+    in_rank: bool  # there are no workers
+
+
 def _rate(epoch: list[RankEpoch] | None) -> float | None:
     times = timing(epoch, in_lockstep=False) if epoch else None
     return ratio(times.samples, times.seconds) if times else None
 
 
-def diagnose(record: TrialRecord, times: list[Timing], cpu_seconds: float | None) -> Diagnosis:
-    samples, seconds = sum(t.samples for t in times), sum(t.seconds for t in times)
-    stall, start_up = sum(t.stall_seconds for t in times), sum(t.first_batch_seconds for t in times)
-    waits = [sum(by_epoch) for by_epoch in zip(*(t.wait_seconds for t in times), strict=True)]
-    has_step = record.step.kind != "none"
-    step_seconds = over(max, (rank.step_alone_seconds for rank in record.ranks))
-    step_alone = ratio(samples / sum(t.steps for t in times), step_seconds) if record.has_device else None
-    alone, cold = _rate(record.alone.get("warm")), _rate(record.alone.get("cold"))
-    if not has_step and alone is None and record.cache != "cold":
-        alone = samples / seconds
-    shares = _shares(record, times, cpu_seconds)
+def evidence_of(
+    record: TrialRecord, whole: list[Timing], epochs: list[list[RankEpoch]], measured: list[Timing], cpu: float | None
+) -> Evidence | None:
+    """`whole` are the epochs as projected, and the other two as they were measured.
 
-    slowest = waits.index(max(waits))
-    others = waits[:slowest] + waits[slowest + 1 :]
-    if has_step and 100 * stall <= FED_STALL_PCT * seconds:
-        bound, evidence = "step", f"the device waited for data {stall / seconds:.0%} of the time"
-    elif start_up >= stall / 2:
-        bound, evidence = "start-up", f"{start_up / stall:.0%} of the waiting was for each epoch's first batch"
-    elif others and max(waits) > 2.5 * median(others):
-        bound, evidence = (
+    Time in making batches is on a core or off it. Hand-over gets the stall that making batches cannot explain.
+    Workers idle during the step too, behind a full queue, but that says nothing of the hand-over.
+    """
+    samples, delivered = sum(t.samples for t in whole), sum(t.samples for t in measured)
+    if not delivered:
+        return None
+    stall = sum(t.stall_seconds for t in whole) or 1
+    start_up = sum(t.first_batch_seconds for t in whole)
+    waits = [sum(by_epoch) / samples for by_epoch in zip(*(t.wait_seconds for t in whole), strict=True)]
+    step_seconds = over(max, (rank.step_alone_seconds for rank in record.ranks)) if record.has_device else None
+
+    seen = [(rank.fetching, t) for epoch, t in zip(epochs, measured, strict=True) for rank in epoch if rank.fetching]
+    waited = sum(sum(t.wait_seconds) + t.first_batch_seconds * len(t.wait_seconds) for t in measured)
+    making, on_core, handing_over = waited, min(cpu or 0, waited), 0.0
+    if seen:
+        on_core = sum(fetch.cpu_seconds for fetch, _ in seen)
+        making = max(sum(fetch.seconds - fetch.queued_seconds for fetch, _ in seen), on_core)
+        handing_over = sum(max(f.processes * t.stall_seconds - f.seconds, 0) for f, t in seen if not f.in_rank)
+    elif cpu and cpu > waited:  # other processes work for it, as Ray Data's do
+        making = on_core = cpu
+    return Evidence(
+        start_up_share=start_up / stall,
+        download_share=(start_up - sum(t.first_batch_seconds for t in measured)) / stall,
+        slowest_wait=max(waits),
+        others_wait=over(median, sorted(waits)[:-1]),
+        step_alone_rate=ratio(samples / sum(t.steps for t in whole), step_seconds),
+        loader_alone_rate=_rate(record.alone.get("warm")),
+        cold_rate=_rate(record.alone.get("cold")),
+        transform_alone=over(fmean, (rank.transform_alone_seconds for rank in record.ranks)),
+        making=making / delivered,
+        on_core=on_core / delivered,
+        collating=sum(fetch.collate_seconds for fetch, _ in seen) / delivered,
+        handing_over=handing_over / delivered,
+        slowest_rank=waits.index(max(waits)),
+        in_rank=any(fetch.in_rank for fetch, _ in seen),
+    )
+
+
+def _pooled(repeats: list[Evidence]) -> Evidence:
+    values = {field.name: [getattr(each, field.name) for each in repeats] for field in fields(Evidence)}
+    commonest = {name: mode(values.pop(name)) for name in ("slowest_rank", "in_rank")}
+    medians: dict[str, Any] = {name: over(median, each) for name, each in values.items()}
+    return Evidence(**medians, **commonest)
+
+
+def _shares(evidence: Evidence, is_built_in: bool) -> dict[str, float]:
+    """A user's loader is taken to read off the core and to decode on it.
+
+    A built-in loader reads and calls the shared transform, which has been timed alone. What its `collate_fn` takes
+    beyond that is copying the batch into shared memory.
+    """
+    making, alone = evidence.making, evidence.transform_alone
+    shared = 0 if not alone or (alone > 2 * making and not is_built_in) else alone  # then the loader does not call it
+    transform = min(shared if is_built_in and alone is not None else max(shared, evidence.on_core), making)
+    copying = max(min(evidence.collating, making) - transform, 0) if is_built_in else 0
+    if evidence.in_rank:
+        transform, copying = transform + copying, 0
+    parts = {
+        "reading": making - transform - copying,
+        "transform": transform,
+        "hand-over": evidence.handing_over + copying,
+    }
+    return {name: seconds / (sum(parts.values()) or 1) for name, seconds in parts.items()}
+
+
+def diagnose(
+    repeats: list[Evidence],
+    figures: Mapping[str, float | None],
+    *,
+    step: str,
+    is_built_in: bool,
+    ranks: int,
+    has_spare_cores: bool,
+    more_workers_failed: bool,
+) -> Diagnosis:
+    """`more_workers_failed` is whether the run has the same cell with more workers, and that is no faster."""
+    seen = _pooled(repeats)
+    shares = _shares(seen, is_built_in)
+    rate, stall = figures["samples_per_sec"] or 0, (figures["data_stall_pct"] or 0) / 100
+    step_alone, alone = seen.step_alone_rate, seen.loader_alone_rate
+    speedup = step_alone and max(step_alone / rate, 1)
+    if speedup is None and figures["accelerator_util_pct"] is not None:
+        speedup = ratio(1, 1 - stall)
+    slowdown = step_alone / rate * (1 - stall) if step_alone and not step.startswith("sleep") else 1
+    slowed = f"each step takes {slowdown:.1f}x as long beside the loader as alone" if slowdown >= _SLOWED else None
+
+    if slowed and (1 - stall) * (1 - 1 / slowdown) > stall:
+        bound, because, slowed = "contention", slowed, None
+    elif step != "none" and 100 * stall <= FED_STALL_PCT:
+        bound, because = "step", f"the device waited for data {stall:.0%} of the time"
+    elif seen.download_share >= 1 / 3:
+        bound, because = "download", f"{seen.download_share:.0%} of the waiting was for it, before the first batch"
+    elif seen.start_up_share >= 1 / 2:
+        bound, because = "start-up", f"{seen.start_up_share:.0%} of the waiting was for each epoch's first batch"
+    elif seen.others_wait is not None and seen.slowest_wait > 2.5 * seen.others_wait:
+        waited = (f"{seconds * rate:.0%}" for seconds in (seen.slowest_wait, seen.others_wait))
+        bound, because = (
             "slow rank",
-            f"rank {slowest} waited {max(waits):.2f} s for data, the others {median(others):.2f} s",
+            "rank {} waited for data {} of the time, the others {}".format(seen.slowest_rank, *waited),
         )
     else:
         bound = max(shares, key=shares.__getitem__)
-        evidence = (
+        because = (
             f"making batches was {shares['reading']:.0%} reading, {shares['transform']:.0%} decoding and transforming, "
             f"{shares['hand-over']:.0%} hand-over"
         )
 
-    speedup = ratio(seconds, seconds - stall) if record.has_device else None
-    cores = cpu_seconds / samples * step_alone / len(waits) if cpu_seconds and step_alone else None
+    cpu = figures["cpu_seconds_per_sample"]
+    cores = cpu * step_alone / ranks if cpu and step_alone else None
     facts = [
-        step_alone and f"The step alone could take {step_alone:,.0f} samples/s",
-        has_step and alone and f"The loader alone gives {alone:,.0f}/s",
-        cold and alone and f"From a cold cache it gives {cold:,.0f}/s, {cold / alone:.0%} of that with a warm one",
-        bound != "step" and speedup and f"With no stall, training would be {speedup:.1f}x as fast",
+        slowed and f"Also, {slowed}",
+        step_alone and f"The step alone could take {step_alone:,.0f} samples/s, which is {step_alone / rate:.2f}x",
+        alone and f"The loader alone gives {alone:,.0f}/s",
+        seen.cold_rate
+        and alone
+        and f"From a cold cache it gives {seen.cold_rate:,.0f}/s, {seen.cold_rate / alone:.0%} of that",
         cores
         and f"Each GPU needs {f'about {cores:.1f}' if cores >= 0.1 else 'under 0.1'} cores at the step's own pace",
     ]
-    what = {"step": "the step", "slow rank": "one slow rank", "transform": "decoding and transforming"}.get(
-        bound, bound
-    )
-    message = ". ".join([f"Bound by {what}: {evidence}", *(str(fact) for fact in facts if fact), _ADVICE[bound]])
+    waits_off_core = seen.on_core < seen.making / 2
+    if bound in ("reading", "transform") and not more_workers_failed and (has_spare_cores or waits_off_core):
+        facts.append("Try more workers")
+    sentences = f"Bound by {_IN_WORDS.get(bound, bound)}: {because}", *filter(None, facts), _REMEDIES[bound]
     return Diagnosis(
         bound,
-        message,
+        ". ".join(map(str, sentences)) + ".",
         speedup,
         cores,
         step_alone,
-        alone,
-        cold,
+        rate if step == "none" and alone is None else alone,
+        seen.cold_rate,
         shares["reading"],
         shares["transform"],
         shares["hand-over"],
     )
-
-
-def _shares(record: TrialRecord, times: list[Timing], cpu_seconds: float | None) -> dict[str, float]:
-    """Time in making batches is on a core or off it; a user's loader is taken to read off it and to decode on it.
-
-    A built-in loader reads and calls the shared transform, which has been timed alone. What its `collate_fn` takes
-    beyond that is copying the batch into shared memory. Hand-over also gets the stall that making batches cannot
-    explain. Workers idle during the step too, behind a full queue, but that says nothing of the hand-over.
-    """
-    samples = sum(t.samples for t in times)
-    each = over(fmean, (rank.transform_alone_seconds for rank in record.ranks))
-    shared = (each or 0) * samples
-    fetches = [(epoch.fetching, t) for rank in record.ranks for epoch, t in zip(rank.epochs, times, strict=True)]
-    waited = sum(sum(t.wait_seconds) + t.first_batch_seconds * len(t.wait_seconds) for t in times)
-    making, on_core, handing = waited, min(cpu_seconds or 0, waited), 0.0
-    if seen := [(fetch, t) for fetch, t in fetches if fetch]:
-        on_core = sum(fetch.cpu_seconds for fetch, _ in seen)
-        making = max(sum(fetch.seconds - fetch.queued_seconds for fetch, _ in seen), on_core)
-        handing = sum(max(f.processes * t.stall_seconds - f.seconds, 0) for f, t in seen if not f.in_rank)
-    elif cpu_seconds and cpu_seconds > waited:  # other processes work for it, as Ray Data's do
-        making = on_core = cpu_seconds
-    is_built_in = record.cell.is_built_in
-    shared = 0 if shared > 2 * making and not is_built_in else shared  # then the loader does not call it
-    transform = min(shared if is_built_in and each is not None else max(shared, on_core), making)
-    collating = min(sum(fetch.collate_seconds for fetch, _ in seen), making) if is_built_in else 0
-    copying = max(collating - transform, 0)
-    if any(fetch.in_rank for fetch, _ in seen):  # with no workers, nothing is handed over
-        transform, copying = transform + copying, 0
-    parts = {"reading": making - transform - copying, "transform": transform, "hand-over": handing + copying}
-    return {name: seconds / (making + handing or 1) for name, seconds in parts.items()}

@@ -1,8 +1,7 @@
-"""The tuner's search: a few short looks, guided by a model of the space, then fresh repeats of the finalists."""
+"""The tuner's search: a few short looks, guided by a model of the space, and the finalists that they leave."""
 
 import math
-import random
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -10,28 +9,21 @@ from typing import Any
 import numpy as np
 
 from feedbench.actors.contracts.trial import Cell
-from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.diagnosis import FED_STALL_PCT
-from feedbench.analysis.stats.ranking import cheapest
+from feedbench.analysis.stats.ranking import is_below, is_sound
 from feedbench.analysis.stats.trials import TrialSummary
 
 _SHARE_SCREENED, _LEAST_SCREENED = 0.35, 10
 _FINALISTS = 3
 _PATIENCE = 1.5  # a look is stopped when it has taken this many times as long as the best
-_AS_FAST = math.log(1.03)
 _NOISE = 0.06  # of one short look
 _WORKER_PENALTY = 0.01  # for each doubling: where the step is the limit, it leads the search to fewer workers
 
 
 @dataclass(frozen=True)
-class Request:
+class Look:
     cell: Cell
-    repeat: int | None  # None for a first look
-    max_seconds: float | None = None
-
-
-def is_acceptable(verdict: str, kinds: list[str], score: float | None, floor: float) -> bool:
-    return verdict != "fail" and "same_order" not in kinds and (score is None or score >= floor)
+    max_seconds: float | None  # for one that is timed by epochs
 
 
 def _kernel(cells: list[Cell]) -> np.ndarray:
@@ -63,17 +55,19 @@ def _posterior(kernel: np.ndarray, seen: list[int], values: list[float]) -> tupl
     return fmean(values) + (np.array(values) - fmean(values)) @ weights, np.sqrt(np.maximum(variance, 0))
 
 
+def most_looks(cells: int) -> int:
+    return min(cells, max(_LEAST_SCREENED, math.ceil(_SHARE_SCREENED * cells)))
+
+
 def search(
-    cells: list[Cell], repeats: int, floor: float, at_once: int, seed: int
-) -> Generator[list[Request], list[TrialSummary], None]:
-    """Yields rounds of trials to run, and is sent their results. The cells share their data and ranks."""
+    cells: list[Cell], floor: float, at_once: int, has_time: Callable[[], bool]
+) -> Generator[list[Look], list[TrialSummary], list[Cell]]:
+    """Yields rounds of looks, is sent their results, and returns the finalists. All share their data and ranks."""
     kernel, index = _kernel(cells), {cell.name: number for number, cell in enumerate(cells)}
-    budget = min(len(cells), max(_LEAST_SCREENED, math.ceil(_SHARE_SCREENED * len(cells))))
     looks: dict[int, TrialSummary] = {}
 
     def passes(trial: TrialSummary) -> bool:
-        kinds = [finding.kind for finding in trial.audit.findings]
-        return bool(trial.rate) and is_acceptable(trial.audit.verdict, kinds, trial.audit.shuffle_score, floor)
+        return bool(trial.rate) and is_sound(trial.audit.findings) and not is_below(trial.audit.shuffle_score, floor)
 
     def outlook() -> tuple[np.ndarray, np.ndarray]:
         """Each setting's expected merit, less a penalty where those like it were not acceptable, and the doubt."""
@@ -93,33 +87,18 @@ def search(
             (trial.figures["elapsed_sec"] or 0 for trial in looks.values() if passes(trial) and not trial.cut),
             default=None,
         )
-        for trial in (yield [Request(cells[number], None, best and max(_PATIENCE * best, 1)) for number in chosen]):
+        for trial in (yield [Look(cells[number], best and max(_PATIENCE * best, 1)) for number in chosen]):
             looks[index[trial.cell.name]] = trial
         mean, doubt = outlook()
         promising = [int(number) for number in np.argsort(-(mean + doubt), kind="stable") if number not in looks]
-        chosen = promising[: max(min(at_once, budget - len(looks)), 0)]
+        chosen = promising[: max(min(at_once, most_looks(len(cells)) - len(looks)), 0)] if has_time() else []
 
     ranked = [int(number) for number in np.argsort(-mean, kind="stable") if number in looks and passes(looks[number])]
     finalists = ranked[:_FINALISTS]
     if fed := [n for n in ranked if _is_fed(looks[n].figures) and mean[n] > mean[ranked[0]] - 2 * _NOISE]:
         finalists = list(dict.fromkeys([*finalists, min(fed, key=lambda number: cells[number].num_workers)]))
-    rng = random.Random(seed)
-    for repeat in range(repeats if finalists else 0):  # a round has them all, so that drift falls on all alike
-        yield [Request(cells[number], repeat) for number in rng.sample(finalists, len(finalists))]
+    return [cells[number] for number in finalists]
 
 
 def _is_fed(figures: dict[str, float | None]) -> bool:
     return (figures["accelerator_util_pct"] or 0) >= 100 - FED_STALL_PCT
-
-
-def choose(finalists: list[CellResult], floor: float) -> CellResult | None:
-    """From the fresh repeats alone, since a finalist's first look is the lucky one: the cheapest of those that keep
-    the device fed and are as fast as any, or, where none feeds it, of the fastest."""
-    sound = [r for r in finalists if is_acceptable(r.verdict, [f.kind for f in r.findings], r.shuffle_score, floor)]
-    if not sound:
-        return None
-    sound = [result for result in sound if _is_fed(result.figures)] or sound
-    rounds = min(len(result.rates) for result in sound)
-    speeds = [fmean(map(math.log, result.rates[:rounds])) for result in sound]
-    fast = [result for result, speed in zip(sound, speeds, strict=True) if speed >= max(speeds) - _AS_FAST]
-    return cheapest(fast)

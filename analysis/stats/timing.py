@@ -1,10 +1,10 @@
 """Throughput and stall from the ranks' clocks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from feedbench.actors.contracts.record import RankEpoch
+from feedbench.actors.contracts.record import WARM_UP_SHARE, RankEpoch
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,65 @@ def timing(ranks: list[RankEpoch], in_lockstep: bool) -> Timing:
         steady_samples=sum(int(rank.sizes[1:].sum(dtype=np.int64)) for rank in ranks),
         steady_seconds=float(max((rank.finished[-1] - rank.finished[0] for rank in busy), default=0)),
         wait_seconds=gaps[:, 1:].sum(axis=1).tolist(),
+    )
+
+
+def after_download(epoch: Timing, seconds: float) -> Timing:
+    """The device waits for that too."""
+    return replace(
+        epoch,
+        seconds=epoch.seconds + seconds,
+        stall_seconds=epoch.stall_seconds + seconds,
+        first_batch_seconds=epoch.first_batch_seconds + seconds,
+    )
+
+
+def _steady_line(rank: RankEpoch, start: int) -> np.ndarray:
+    """Seconds against samples from batch `start` on: over whole bursts where there are any, or else through all."""
+    samples, times = rank.sizes.cumsum(dtype=np.float64), rank.finished
+    gaps = np.diff(times)
+    after_pauses = 1 + np.flatnonzero(gaps >= max(gaps[start:].max() / 2, 5 * np.median(gaps)))
+    # When a long pause ends the queues are empty, so all that was made has been delivered.
+    for first in (*after_pauses[after_pauses >= start][:1], *after_pauses[after_pauses < start][-1:]):
+        if times[after_pauses[-1]] - times[first] >= (times[-1] - times[start]) / 2:
+            ends = [first, after_pauses[-1]]
+            return np.polyfit(samples[ends], times[ends], 1)
+    return np.polyfit(samples[start:], times[start:], 1)
+
+
+def projected(ranks: list[RankEpoch], samples: int, in_lockstep: bool) -> Timing:
+    """A whole epoch of so many samples, from its beginning: the warm-up as it was, and the rest at the steady rate."""
+    measured, lines, warm_up = timing(ranks, in_lockstep), [], []
+    for rank in ranks:
+        if len(times := rank.finished) > 2:
+            start = min(times.searchsorted(times[0] + WARM_UP_SHARE * (times[-1] - times[0])), len(times) - 2)
+            lines.append(_steady_line(rank, int(start)))
+            warm_up.append(int(start) + 1)
+    if not lines or measured.samples >= samples:
+        return measured
+    cut = min(warm_up)
+    early = timing(
+        [
+            r.model_copy(update={name: getattr(r, name)[:cut] for name in ("arrived", "finished", "sizes")})
+            for r in ranks
+        ],
+        in_lockstep,
+    )
+    seconds = max(measured.seconds, *(float(np.polyval(line, samples / len(lines))) for line in lines))
+    scale = (seconds - early.seconds) / (measured.seconds - early.seconds)
+
+    def extended(so_far: float, in_warm_up: float) -> float:
+        return in_warm_up + scale * (so_far - in_warm_up)
+
+    return Timing(
+        samples=samples,
+        steps=round(measured.steps * samples / measured.samples),
+        seconds=seconds,
+        stall_seconds=min(extended(measured.stall_seconds, early.stall_seconds), seconds),
+        first_batch_seconds=measured.first_batch_seconds,
+        steady_samples=samples,
+        steady_seconds=max(float(slope) for slope, _ in lines) * samples / len(lines),
+        wait_seconds=list(map(extended, measured.wait_seconds, early.wait_seconds)),
     )
 
 

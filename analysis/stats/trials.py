@@ -4,13 +4,14 @@ from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
-from feedbench.actors.contracts.record import TrialRecord
-from feedbench.actors.contracts.trial import Cell, trial_name
+from feedbench.actors.contracts.record import RankEpoch, TrialRecord, Work
+from feedbench.actors.contracts.trial import Cell, Probe, trial_name
 from feedbench.analysis.audit.audit import Audit, audit
+from feedbench.analysis.audit.coverage import EpochCounts
 from feedbench.analysis.stats import resources
-from feedbench.analysis.stats.diagnosis import Diagnosis, diagnose
+from feedbench.analysis.stats.diagnosis import Evidence, evidence_of
 from feedbench.analysis.stats.resources import GB, over
-from feedbench.analysis.stats.timing import Timing, ratio, step_quantiles, timing
+from feedbench.analysis.stats.timing import Timing, after_download, projected, ratio, step_quantiles, timing
 
 
 @dataclass
@@ -25,7 +26,9 @@ class TrialSummary:
     error: str | None
     unfinished: bool
     log: str = ""  # kept only where it failed
+    probe: Probe | None = None
     hardware: str | None = None
+    cpus: int = 0  # for each rank
     hostname: str | None = None
     gpu_name: str | None = None
     audit: Audit = field(default_factory=Audit)
@@ -34,13 +37,18 @@ class TrialSummary:
     short_window: bool = False
     shared_nodes: bool = False  # with another job's tasks
     cut: bool = False  # by a tuner, for being slow
-    diagnosis: Diagnosis | None = None
+    windowed: bool = False
+    unsettled: bool = False  # the rate, by the end of its window
+    has_whole_epoch: bool = False
+    cache: str | None = None  # as it was, whatever was asked for
+    work: Work | None = None
+    evidence: Evidence | None = None
     step_ms: list[float] = field(default_factory=list)
     over_time: dict[str, list[float | None]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return trial_name(self.cell, self.repeat, self.screening)
+        return trial_name(self.cell, self.repeat, self.screening, self.probe)
 
     @property
     def rate(self) -> float | None:
@@ -61,11 +69,14 @@ def summarise(record: TrialRecord) -> TrialSummary:
         record.error,
         record.unfinished,
         record.log if record.error else "",
+        record.probe,
         shared_nodes=record.foreign_cpus > 0,
+        windowed=bool(record.window_seconds),
     )
     if record.nodes:
         first = record.nodes[0].hardware
         trial.hardware = " + ".join(dict.fromkeys(resources.describe(node.hardware) for node in record.nodes))
+        trial.cpus = first.cpus * len(record.nodes) // record.cell.ranks
         trial.hostname = first.hostname
         trial.gpu_name = first.gpu_names.get(record.ranks[0].gpu_uuid or "") if record.ranks else None
     if record.error:
@@ -79,16 +90,21 @@ def summarise(record: TrialRecord) -> TrialSummary:
         resume=record.resume,
     )
     trial.epochs = [asdict(counts) for counts in trial.audit.epochs]
-    if record.nodes:  # an audit shares its cores and skips the decoding, so its times would mislead
+    ends = zip(*([epoch.stopped for epoch in rank.epochs] for rank in record.ranks), strict=True)
+    trial.has_whole_epoch = not record.whole_samples and any(set(each) == {"drained"} for each in ends)
+    if (
+        record.nodes and record.probe != "audit"
+    ):  # an audit shares its cores and skips the decoding, so its times would mislead
         _add_figures(trial, record)
     return trial
 
 
-def _speed(times: list[Timing], unique: list[int | None]) -> dict[str, float | None]:
+def _speed(times: list[Timing], unique_share: float | None) -> dict[str, float | None]:
     seconds = sum(t.seconds for t in times)
+    rate = ratio(sum(t.samples for t in times), seconds)
     return {
-        "samples_per_sec": ratio(sum(t.samples for t in times), seconds),
-        "unique_samples_per_sec": None if None in unique else ratio(sum(filter(None, unique)), seconds),
+        "samples_per_sec": rate,
+        "unique_samples_per_sec": None if rate is None or unique_share is None else rate * unique_share,
         "steady_samples_per_sec": ratio(sum(t.steady_samples for t in times), sum(t.steady_seconds for t in times)),
         "data_stall_pct": ratio(sum(t.stall_seconds for t in times), seconds, 100),
         "first_batch_sec": fmean(t.first_batch_seconds for t in times),
@@ -96,37 +112,77 @@ def _speed(times: list[Timing], unique: list[int | None]) -> dict[str, float | N
     }
 
 
+def _unique_share(counts: list[EpochCounts]) -> float | None:
+    unique = [epoch.unique for epoch in counts]
+    return None if None in unique else ratio(sum(filter(None, unique)), sum(epoch.delivered for epoch in counts))
+
+
+def _counted(record: TrialRecord) -> slice:
+    """The epochs that the trial's figures are of. Of many small ones, the first is the warm-up."""
+    if not record.window_seconds:
+        return slice(None)
+    has_later = any(len(epoch.sizes) for rank in record.ranks for epoch in rank.epochs[1:])
+    return slice(1, None) if has_later and not record.remote else slice(1)
+
+
+def _cpu_seconds(epochs: list[list[RankEpoch]], is_projected: bool) -> float | None:
+    """In a window, at the cost of a sample after the warm-up began: a whole epoch pays for its start only once."""
+    seconds = 0.0
+    for rank in (rank for epoch in epochs for rank in epoch):
+        if usage := rank.usage:
+            batches, early_seconds = usage.early if usage.early and is_projected else (0, 0)
+            later = int(rank.sizes[batches:].sum())
+            seconds += (
+                (usage.cpu_seconds - early_seconds) * int(rank.sizes.sum()) / later if later else usage.cpu_seconds
+            )
+    return seconds or None  # 0 is below one tick
+
+
 def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
     epochs = [list(epoch) for epoch in zip(*(rank.epochs for rank in record.ranks), strict=True)]
-    times = [timing(epoch, record.step.in_lockstep) for epoch in epochs]
-    unique = [counts.unique for counts in trial.audit.epochs]
+    measured = [timing(epoch, record.step.in_lockstep) for epoch in epochs]
+    samples = record.whole_samples or record.samples
+    download = max(rank.download_seconds for rank in record.ranks)
+    times = [after_download(measured[0], download), *measured[1:]]
     usages = [[rank.usage for rank in epoch if rank.usage] for epoch in epochs]
     for number, row in enumerate(trial.epochs):
-        row |= _speed(times[number : number + 1], unique[number : number + 1]) | asdict(
-            resources.resources(record, number)
-        )
+        row |= _speed([times[number]], _unique_share([trial.audit.epochs[number]]))
+        row |= asdict(resources.resources(record, number))
         row["fetched_bytes"] = over(sum, (usage.fetched_bytes for usage in usages[number]))
 
-    cpu_seconds = over(sum, (usage.cpu_seconds for epoch in usages for usage in epoch)) or None  # 0 is below one tick
-    figures = trial.figures = _speed(times, unique)
-    stall = figures["data_stall_pct"]
+    elapsed = sum(t.seconds for t in times)
+    is_projected = bool(record.whole_samples) or any(rank.stopped == "window" for rank in epochs[0])
+    if is_projected:
+        whole = projected(epochs[0], samples, record.step.in_lockstep)
+        times[0] = after_download(whole, download * samples / record.samples)
+    counted = _counted(record)
+    figures = trial.figures = _speed(times[counted], _unique_share(trial.audit.epochs[counted]))
+    stall, rows = figures["data_stall_pct"], trial.epochs[counted]
+    build_seconds = max(rank.build_seconds for rank in record.ranks) * samples / record.samples
+    cpu_seconds = _cpu_seconds(epochs[counted], is_projected)
     figures |= {
+        "elapsed_sec": elapsed,
+        "epoch_seconds": fmean(t.seconds for t in times[counted]) if is_projected or trial.has_whole_epoch else None,
+        "startup_sec": build_seconds + measured[0].first_batch_seconds,
         "accelerator_util_pct": 100 - stall if record.has_device and stall is not None else None,
-        "first_epoch_samples_per_sec": trial.epochs[0]["samples_per_sec"],
+        "first_epoch_samples_per_sec": ratio(times[0].samples, times[0].seconds),
         "later_epochs_samples_per_sec": ratio(sum(t.samples for t in times[1:]), sum(t.seconds for t in times[1:])),
-        "build_sec": max(rank.build_seconds for rank in record.ranks),
-        "cpu_seconds_per_sample": ratio(cpu_seconds, sum(t.samples for t in times)),
+        "build_sec": build_seconds,
+        "cpu_seconds_per_sample": ratio(cpu_seconds, sum(t.samples for t in measured[counted])),
         "memory_gb": over(max, (over(sum, (usage.memory_bytes for usage in epoch)) for epoch in usages), GB),
         "resident_fraction": over(fmean, (rank.resident_fraction for rank in record.ranks)),
         "fetched_bytes": over(sum, (row["fetched_bytes"] for row in trial.epochs)),
-        "gpu_util_pct": over(fmean, (row["gpu_util_pct"] for row in trial.epochs)),
-        "cpu_util_pct": over(fmean, (row["cpu_util_pct"] for row in trial.epochs)),
+        "gpu_util_pct": over(fmean, (row["gpu_util_pct"] for row in rows)),
+        "cpu_util_pct": over(fmean, (row["cpu_util_pct"] for row in rows)),
     }
-    every = [rank for epoch in epochs for rank in epoch]
+    every = [rank for epoch in epochs[counted] for rank in epoch]
     queued = max(record.cell.num_workers, 1) * _prefetch(record.cell)
-    trial.short_window = any(rank.stopped != "drained" and len(rank.sizes) <= 2 * queued for rank in every)
+    trial.short_window = any(r.stopped not in ("drained", "window") and len(r.sizes) <= 2 * queued for r in every)
     trial.cut = any(rank.stopped == "deadline" for rank in every)
-    trial.diagnosis = diagnose(record, times, cpu_seconds)
+    trial.unsettled = is_projected and any(rank.settled is False for rank in record.ranks)
+    trial.work = record.ranks[0].work
+    trial.cache = record.ranks[0].cache if trial.work else record.cache  # older records hold only what was asked for
+    trial.evidence = evidence_of(record, times[counted], epochs[counted], measured[counted], cpu_seconds)
     trial.step_ms = step_quantiles(every)
     trial.over_time = resources.over_time(record)
 

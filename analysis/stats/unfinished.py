@@ -21,6 +21,7 @@ class Missing:
 
 def missing_trials(run: RunRecord, trials: list[TrialSummary]) -> list[Missing]:
     """Those that --resume would run. A search has no fixed list of trials, so it lacks only those that it lost."""
+    trials = [trial for trial in trials if not trial.probe]
     causes = Counter((trial.cell.name, trial.error or NEVER_RAN) for trial in trials if trial.unfinished)
     if run.command != "tune":
         recorded = Counter(trial.cell.name for trial in trials)

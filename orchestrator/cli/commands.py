@@ -74,7 +74,7 @@ def dispatch(arguments: dict[str, Any], words: Sequence[str]) -> int:
 
 def _show(parts: Iterable[RenderableType], where: Console) -> None:
     """A table is never squeezed: a number that is folded or cut short would be misread."""
-    width = where.width if where.is_terminal or "COLUMNS" in os.environ else 120
+    width = where.width if where.is_terminal or "COLUMNS" in os.environ else 80
     for part in parts:
         needed = Measurement.get(where, where.options.update_width(1000), part).maximum
         where.width = max(width, needed) if hasattr(part, "columns") else width
@@ -83,7 +83,7 @@ def _show(parts: Iterable[RenderableType], where: Console) -> None:
 
 def _of_results(results: Results) -> Answer:
     where = Text(printable(f"\nRecord and {REPORT_FILE}: {results.folder}"), "dim", no_wrap=True)
-    return Answer(["", table.table(results), *table.remarks(results), where], results.as_json())
+    return Answer([*table.tables(results), *table.remarks(results), where], results.as_json())
 
 
 def _prepare(call: Call) -> Answer:
@@ -120,8 +120,7 @@ def _compare(call: Call) -> Answer:
     from feedbench.orchestrator import api
 
     changes = api.compare(**call.arguments)
-    differ = any(change.outcome == "not comparable" for change in changes.cells)
-    return Answer(table.comparison(changes), changes.as_json(), 1 if changes.regressed else 2 if differ else 0)
+    return Answer(table.comparison(changes), changes.as_json(), changes.exit_status)
 
 
 def _doctor(call: Call) -> Answer:

@@ -32,12 +32,18 @@ def dry_run(job: Job, command: Command) -> tuple[list[RenderableType], dict[str,
     for cell in cells:
         grid.add_row(*(Text(printable(str(cell[key]))) for key in keys))
 
-    trials = len(cells) * plan.job.repeats
-    size = f"{count(len(cells), 'cell')} x {count(plan.job.repeats, 'repeat')} = {count(trials, 'trial')}"
+    job, pace = plan.job, plan.pace
+    trials = len(cells) * (job.repeats or 1)
+    size = f"{count(len(cells), 'cell')}, repeated as far as they need, in trials"
+    if command == "tune":
+        size = f"A search of {len(cells):,} settings, with trials"
+    elif job.repeats:
+        size = f"{count(len(cells), 'cell')} x {count(job.repeats, 'repeat')} = {count(trials, 'trial')}"
+    length = count(job.epochs, "epoch") if job.epochs else f"{pace.window_seconds:g} s or more"
+    length += f" of at most {job.max_batches:,} batches" if job.max_batches else ""
     lines = [
-        f"\n{f'A search of {len(cells):,} settings, with trials' if command == 'tune' else size} of "
-        f"{count(plan.job.epochs, 'epoch')}"
-        f"{f' of at most {job.max_batches:,} batches' if job.max_batches else ''}, step {plan.step}.",
+        f"\n{size} of {length}, step {plan.step}.",
+        *([] if plan.is_audit else [pace.in_words]),
         f"Available: {'up to ' if capacity.autoscales else ''}{count(capacity.most_nodes, 'node')} with "
         f"{count(capacity.cpus, 'CPU')} and {count(capacity.gpus, 'GPU')} each.",
     ]
@@ -51,4 +57,6 @@ def dry_run(job: Job, command: Command) -> tuple[list[RenderableType], dict[str,
             lines.append(f"{name}: the built-in sample, which would be prepared in {plan.datasets.folder}.")
     lines += [f"note: {note}" for note in plan.notes]
     document = {"cells": cells, "trials": trials, "job": plan.settings(), "notes": plan.notes}
+    if not plan.is_audit:
+        document["estimate"] = {name: value for name, value in vars(pace).items() if name != "in_words"}
     return [grid, Text(printable(redact("\n".join(lines))), no_wrap=True)], document

@@ -18,6 +18,10 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
 
 
+def percent(text: str) -> float:
+    return float(text.removesuffix("%"))
+
+
 def _add_flags(parser: argparse.ArgumentParser, settings: type[Settings], command: str) -> None:
     """A flag that is not given is None, so that a job file's value or the field's default stands."""
     groups: dict[str | None, Any] = {None: parser}
@@ -29,7 +33,7 @@ def _add_flags(parser: argparse.ArgumentParser, settings: type[Settings], comman
         help = str(setting.help).format(loaders=", ".join(BUILT_IN), models=", ".join(MODEL_IMPORTS))
         how: dict[str, Any] = {"action": "store_false" if default else "store_true"}
         if bool not in types:
-            how = {"metavar": setting.metavar, "type": int if int in types else float if float in types else str}
+            how = {"metavar": setting.metavar, "type": int if int in types else str}
             if default is not None:
                 help += f" ({' '.join(map(str, default)) if list in types else default})"
         if list in types:
@@ -68,4 +72,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     compare = command("compare", "exit 1 if a new run is slower than an old one, or has new findings")
     compare.add_argument("old", metavar="OLD_DIR")
     compare.add_argument("new", metavar="NEW_DIR")
+    compare.add_argument(
+        "--max-loss", metavar="PERCENT", type=percent, default=argparse.SUPPRESS, help="the loss that is let pass (5)"
+    )
     return vars(parser.parse_args(arguments))

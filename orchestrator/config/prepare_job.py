@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from feedbench.actors.contracts.modality import MODALITIES, Modality, ModalityName
-from feedbench.actors.contracts.names import FORMATS, Format
+from feedbench.actors.contracts.names import SHARDED_FORMATS, Format
 from feedbench.actors.contracts.settings import (
     DEFAULT_DATA_DIR,
     Location,
@@ -29,7 +29,9 @@ class PrepareJob(Settings):
     input: Annotated[
         OneOrMore[Location] | None, Setting("files, folders, globs, URLs or a hub data set (./data)", "PATH")
     ] = None
-    formats: Annotated[OneOrMore[Format], Setting("", "F", tags=("incidental",))] = Field(default=list(FORMATS))
+    formats: Annotated[OneOrMore[Format], Setting("also files, for the torch loader", "F", tags=("incidental",))] = (
+        Field(default=list(SHARDED_FORMATS))
+    )
     output_dir: Annotated[Location, Setting("a folder or an s3:// URI", "DIR", tags=("incidental",))] = DEFAULT_DATA_DIR
     shard_size: Annotated[Positive | None, Setting("the most samples in a shard", "SAMPLES")] = None
     shards: Annotated[Positive | None, Setting("or how many equal shards (64 or more)")] = None
@@ -52,7 +54,11 @@ class PrepareJob(Settings):
         return MODALITIES[self.modality]
 
     @model_validator(mode="after")
-    def _one_way_to_shard(self) -> Self:
+    def _fits_together(self) -> Self:
         if self.shards and self.shard_size:
             raise ValueError("give --shards or --shard-size, not both")
+        if "files" in self.formats and (
+            "image" not in self.kind.fields or "://" in self.output_dir.removeprefix("file://")
+        ):
+            raise ValueError("the format files is for images on a local disk")
         return self

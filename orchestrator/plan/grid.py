@@ -12,6 +12,8 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.contracts.names import PLAIN_LOADER
 from feedbench.actors.contracts.secrets import without_secrets
 from feedbench.actors.contracts.trial import Cell
 from feedbench.actors.loaders import BUILT_IN, TorchOptions
@@ -48,13 +50,7 @@ class Grid:
                 continue
             here = ranks // capacity.nodes_for(ranks)
             share = max(capacity.cpus // here, 1) if capacity.cpus else DEFAULT_WORKERS
-            default = [min(DEFAULT_WORKERS, share)]
-            if self._command == "tune":
-                default = [0, *(1 << power for power in range(min(share, 32).bit_length()))]
-            elif share < DEFAULT_WORKERS and not job.num_workers:
-                self._note(
-                    f"A node has {count(capacity.cpus, 'CPU')}, so each rank gets {count(share, 'worker')}, not 4."
-                )
+            default = [] if job.num_workers else self._default_workers(ranks, here, share)
             for workers in job.num_workers or default:
                 capacity.check(ranks, workers)
                 if 0 < capacity.cpus < here * max(workers, 1):
@@ -64,6 +60,27 @@ class Grid:
                     )
                 yield ranks, workers
 
+    def _default_workers(self, ranks: int, here: int, share: int) -> list[int]:
+        """`share` is a rank's part of its node's cores."""
+        cpus = self._capacity.cpus
+        if self._command == "tune":
+            return sorted({0, share, *(1 << power for power in range(share.bit_length()))})
+        if self._job.by_epochs or not cpus:
+            workers = min(share, DEFAULT_WORKERS)
+        else:
+            share = max(cpus // max(here, self._capacity.gpus), 1)  # a GPU that is left idle keeps its cores
+            batches = [
+                data.manifest.samples // (ranks * max(self._job.batch_size)) for data in self._data.values() if data
+            ]
+            useful = min(batches, default=(self._job.samples or 1 << 30) // (ranks * max(self._job.batch_size)))
+            workers = min(share, max(min(share - 1, useful), DEFAULT_WORKERS))  # the training loop needs a core too
+        if cpus:
+            self._note(
+                f"A node has {count(cpus, 'CPU')} for {count(here, 'rank')}, and each rank gets "
+                f"{count(workers, 'worker')}. See --num-workers."
+            )
+        return [workers]
+
     def _cells(self) -> Iterator[Cell]:
         job, shapes = self._job, list(self._shapes())
         axes = options.axes_by_loader(job.options, self._loaders)
@@ -71,13 +88,19 @@ class Grid:
             axes = {k: (BUILT_IN[k].search if k in BUILT_IN else {}) | given for k, given in axes.items()}
         variants = {loader: options.combinations(loader, axes[loader]) for loader in self._loaders}
         size = (
-            sum(map(len, variants.values())) * math.prod(map(len, (self._data, job.batch_size, shapes))) * job.repeats
+            sum(map(len, variants.values()))
+            * math.prod(map(len, (self._data, job.batch_size, shapes)))
+            * (job.repeats or 1)
         )
         if size > options.MAX_TRIALS:
             raise UsageError(f"the grid has {size:,} trials, past the limit of {options.MAX_TRIALS:,}. Split the job.")
         slugs = _slugs(self._loaders)
         for (dataset, data), loader in product(self._data.items(), self._loaders):
-            if data and not self._can_read(loader, data):
+            if loader == PLAIN_LOADER and "image" not in MODALITIES[dataset].fields:
+                if job.loader and not any("image" in MODALITIES[name].fields for name in self._data):
+                    raise UsageError(f"the {loader} loader reads image files, and {dataset} has none.")
+                continue
+            if not (self._can_read(loader, data) if data else job.loader or loader != PLAIN_LOADER):
                 continue
             for batch_size, (ranks, workers), chosen in product(job.batch_size, shapes, variants[loader]):
                 if (
@@ -102,10 +125,12 @@ class Grid:
     def _can_read(self, loader: str, data: Prepared) -> bool:
         """A loader that the user named must be able to. Others are left out, and a note says why."""
         built_in = BUILT_IN.get(loader)
+        if loader == PLAIN_LOADER and not self._job.loader and "files" not in data.manifest.formats:
+            return False  # its format is written only on request
         try:
             if built_in and built_in.local_only and storage.is_remote(data.folder):
                 raise UsageError(
-                    f"the {loader} loader maps local files, and {data.folder} is remote. Copy it to a disk."
+                    f"the {loader} loader reads local files, and {data.folder} is remote. Copy it to a disk."
                 )
             if built_in and (mark := built_in.misread_in(data.folder)):
                 raise UsageError(f"the library of {loader} misreads the {mark!r} in {data.folder}. Rename that folder.")

@@ -1,6 +1,7 @@
 """From a job to its trials. All that can be refused is refused here."""
 
 import hashlib
+import math
 import os
 import random
 from typing import Any
@@ -11,15 +12,19 @@ from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Command, Job, Step, TrialSettings, label_of
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
-from feedbench.actors.contracts.names import FORMATS, OUR_LOADER, TINY_MODEL, Format
+from feedbench.actors.contracts.names import FORMATS, OUR_LOADER, SHARDED_FORMATS, TINY_MODEL, Format
 from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.secrets import without_secrets
 from feedbench.actors.contracts.settings import suggest
 from feedbench.actors.contracts.trial import OWN_DATA, Cell, TrialSpec
 from feedbench.actors.loaders import BUILT_IN, DEFAULT_LOADERS
+from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster.capacity import Capacity
 from feedbench.orchestrator.plan import datasets, references
 from feedbench.orchestrator.plan.grid import Grid
+from feedbench.orchestrator.plan.pace import pace
+
+_COPIED_BYTES, _COPIED_BYTES_FOR_A_READER = 256 << 20, 64 << 20
 
 
 class Plan:
@@ -43,6 +48,17 @@ class Plan:
         self.cells, self._options = grid.cells, grid.options
         if not self.cells:
             raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
+        self._for_ranks = {name: data and data.for_ranks() for name, data in self.data.items()}
+        samples = {name: data.manifest.samples if data else job.samples or 0 for name, data in self.data.items()}
+        nodes = 1 if self.is_audit else min(capacity.nodes_for(cell.ranks) for cell in self.cells)
+        self.at_once = 1 if self.is_audit else max(capacity.most_nodes // nodes, 1)
+        self.pace = pace(job, self.cells, samples, self.at_once, command == "tune")
+        for cell in self.cells:
+            if shards := self._shards_to_copy(cell):
+                self.note(
+                    f"{cell.loader} copies all the data before its first batch, so it is timed on the first "
+                    f"{count(shards, 'shard')} of {cell.dataset}, and its copy and its epoch are projected from those."
+                )
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -107,11 +123,20 @@ class Plan:
         name = self.job.model or (MODALITIES[dataset].model if on_gpu else TINY_MODEL)
         return self._user_model or modalities.model_reference(name)
 
-    def formats(self) -> list[Format]:
-        """Those that the loaders read. A user's loader may ask for any."""
-        if any(loader not in BUILT_IN for loader in self.loaders):
-            return list(FORMATS)
-        return [name for name in FORMATS if name in {BUILT_IN[loader].format for loader in self.loaders}]
+    def formats(self, dataset: str) -> list[Format]:
+        """Those that the loaders read. A user's loader may ask for any that is written by default."""
+        loaders = {cell.loader for cell in self.cells if cell.dataset == dataset}
+        read = {name for k in loaders for name in ([BUILT_IN[k].format] if k in BUILT_IN else SHARDED_FORMATS)}
+        return [name for name in FORMATS if name in read]
+
+    def _shards_to_copy(self, cell: Cell) -> int | None:
+        """Where a loader's copy of all of them would outlast many windows."""
+        built_in, data = BUILT_IN.get(cell.loader), self._for_ranks[cell.dataset]
+        if not (self.pace.window_seconds and built_in and built_in.copies_first and data):
+            return None
+        size, shards = data.bytes_of(built_in.format), len(data.manifest.shard_samples)
+        enough = max(_COPIED_BYTES, _COPIED_BYTES_FOR_A_READER * cell.ranks * cell.num_workers)
+        return some if size > 2 * enough and (some := math.ceil(shards * enough / size)) < shards else None
 
     def needs_ray(self) -> bool:
         return any(
@@ -141,7 +166,10 @@ class Plan:
         return [reference.source for reference in self._users_code() if os.path.isabs(reference.source)]
 
     def spec(self, cell: Cell, repeat: int, on_gpu: bool) -> TrialSpec:
-        job, data, built_in = self.job, self.data[cell.dataset], BUILT_IN.get(cell.loader)
+        job, data, built_in = self.job, self._for_ranks[cell.dataset], BUILT_IN.get(cell.loader)
+        whole_samples = None
+        if data and built_in and (shards := self._shards_to_copy(cell)):
+            whole_samples, data = data.manifest.samples, data.first_shards(built_in.format, shards)
         first_timed = not repeat and not self.is_audit
         settings = {name: getattr(job, name) for name in TrialSettings.model_fields} | {
             "step": self.step,
@@ -150,12 +178,16 @@ class Plan:
             "profile": job.profile and first_timed,
             "diagnose": job.diagnose and first_timed,
             "check_resume": job.check_resume and not repeat,
+            # Another part of the data in each round, which no cache of a disk or a store has from the last.
+            "seed": (job.seed + repeat) % (1 << 31) if self.pace.window_seconds and data else job.seed,
         }
         return TrialSpec(
             **settings,
             cell=cell,
             options=self._options[cell.name],
             repeat=repeat,
+            window_seconds=self.pace.window_seconds,
+            whole_samples=whole_samples,
             nodes=1 if self.is_audit else self.capacity.nodes_for(cell.ranks),
             loader=self.loaders[cell.loader],
             data=data,
@@ -170,12 +202,34 @@ class Plan:
             python_path=references.python_path(),
         )
 
+    def quick_audit(self, cell: Cell, seconds: float, on_gpu: bool) -> TrialSpec:
+        """A whole epoch with no step, and with no decoding where the loader is ours to tell."""
+        data = self._for_ranks[cell.dataset]
+        changes = dict.fromkeys(("window_seconds", "whole_samples", "model", "cache")) | {
+            "probe": "audit",
+            "step": Step(kind="none"),
+            "max_seconds": seconds,
+            "profile": False,
+            "diagnose": False,
+            "data": data,
+            "samples": data.manifest.samples if data else self.job.samples,
+        }
+        undecoded = {"decode": False, "transform": None} if cell.is_built_in else {}
+        return self.spec(cell, 0, on_gpu).model_copy(update=changes | undecoded)
+
+    def on_shared_transform(self, cell: Cell, repeat: int, on_gpu: bool) -> TrialSpec | None:
+        """None where the user's model would not take its batches."""
+        if not self.transform or (self._user_model and self.step.has_model):
+            return None
+        changes = {"probe": "shared", "transform": None, "needs_real_batch": False, "profile": False, "diagnose": False}
+        return self.spec(cell, repeat, on_gpu).model_copy(update=changes)
+
     def order(self) -> list[tuple[Cell, int]]:
         """Each repeat is a round of all cells in shuffled order, so that drift falls on all alike."""
         rng = random.Random(self.job.seed)
         rounds = [
             rng.sample(self.cells, len(self.cells)) if not self.is_audit else self.cells
-            for _ in range(self.job.repeats)
+            for _ in range(self.job.repeats or 1)
         ]
         return [(cell, repeat) for repeat, cells in enumerate(rounds) for cell in cells]
 

@@ -62,10 +62,10 @@ def bring_near(new: str, folder: str, change: Change) -> None:
     if not os.path.exists(f"{new}/{MANIFEST_FILE}"):
         return
     os.makedirs(folder, exist_ok=True)
-    for name in change.folders:
+    for name in sorted(change.folders):
         if not os.path.isdir(path := f"{folder}/{name}"):
             os.mkdir(path)
-            copy_permissions(folder, path)
+            copy_permissions(os.path.dirname(path), path)
         os.makedirs(f"{path}/{INCOMING}", exist_ok=True)
     models = _models(folder, change)
     for name in (*change.written, MANIFEST_FILE):
@@ -85,7 +85,7 @@ def rename_into_place(folder: str, change: Change) -> None:
     if change.replaces:
         storage.remove_files(folder, [MANIFEST_FILE])
     storage.remove_files(folder, change.deleted)
-    for name in {posixpath.dirname(name) for name in change.deleted} - change.folders:
+    for name in sorted({posixpath.dirname(name) for name in change.deleted} - change.folders, reverse=True):
         with suppress(OSError):  # a link stays, and so does a folder with anything in it
             os.rmdir(f"{folder}/{name}")
     for name in change.written:

@@ -20,13 +20,13 @@ class DataGuard:
     def __init__(self, plan: Plan, stack: ExitStack) -> None:
         """Keeps `prepare` from replacing the data until the stack closes, and refuses data that is damaged."""
         self._data = {name: data for name, data in plan.data.items() if data}
-        self._formats = plan.formats()
+        self._formats = {name: plan.formats(name) for name in self._data}
         self._stamps: dict[str, object] = {}
         for name, data in self._data.items():
             stack.enter_context(reading(data.folder))
             if cause := self.replaced(name):
                 raise UsageError(f"{cause}. Run the command again.")
-            if files := corrupt_files(data, [*self._formats, "tokenizer"], only_touched=True):
+            if files := corrupt_files(data, [*self._formats[name], "tokenizer"], only_touched=True):
                 raise UsageError(f"{_damage(data, files)}. {_REPAIR}.")
 
     def replaced(self, dataset: str) -> str | None:
@@ -68,7 +68,7 @@ class DataGuard:
 
     def _read_by(self, trial: TrialSummary) -> set[str]:
         built_in = BUILT_IN.get(trial.cell.loader)
-        return {"tokenizer", *([built_in.format] if built_in else self._formats)}
+        return {"tokenizer", *([built_in.format] if built_in else self._formats.get(trial.cell.dataset, ()))}
 
 
 def _holds(now: Manifest, before: Manifest) -> bool:

@@ -1,8 +1,10 @@
 """Watching a sweep: a line or a bar for its progress, and the live gauges."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 import ray
@@ -14,9 +16,11 @@ from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.metrics.prometheus import Pushgateway, RayMetrics
 from feedbench.actors.runtime.messages import EPOCH, MARKS, PHASE, SAMPLES, WAITED_MICROSECONDS, Heartbeat, Phase
 from feedbench.analysis.stats.resources import GB, cpu_pct
+from feedbench.analysis.stats.trials import TrialSummary
+from feedbench.analysis.text import duration
 from feedbench.orchestrator.cluster import connection
 from feedbench.orchestrator.cluster.node_pool import NodePool
-from feedbench.orchestrator.console import note, progress_bar
+from feedbench.orchestrator.console import note, progress_bar, say
 
 _PERIOD_SECONDS = 1
 
@@ -26,12 +30,20 @@ Report = tuple[float, list[Heartbeat]]
 class Live:
     """The driver sends the gauges, so that `localhost` is its own, from a thread that no trial waits for."""
 
-    def __init__(self, pool: NodePool, job: Job, run: str, total: int | None) -> None:
-        self._pool = pool
+    def __init__(
+        self, pool: NodePool, job: Job, run: str, total: int | None, budget_left: Callable[[], float] | None
+    ) -> None:
+        """There is a `total` of trials, or a budget, or in a search with fixed repeats neither."""
+        self._pool, self._total, self._budget_left = pool, total, budget_left
+        self._seconds: list[float] = []  # of the trials that have ended
+        self._so_far: dict[
+            str, tuple[float, int, float]
+        ] = {}  # a trial's first samples: when, how many, and the rate since
         self.specs: dict[str, TrialSpec] = {}  # of the trials under way
+        self._first_seen: dict[str, float] = {}
         self._before: dict[str, Report] = {}
-        self._bar = progress_bar()
-        self._task = self._bar.add_task("starting the workers", total=total)
+        self._bar = progress_bar(with_eta=True)
+        self._task = self._bar.add_task("starting the workers", total=total, eta="")
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -47,16 +59,39 @@ class Live:
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         self._stop.set()
         self._thread.join(0.3)  # not for a gateway that hangs
         self._bar.stop()
+        for name, (_, _, rate) in list(self._so_far.items()):
+            if rate > 0 and (spec := self.specs.get(name)) and not spec.probe:
+                say(f"{spec.cell.name} was stopped at {rate:,.0f} samples/s. That is unaudited, and is not recorded.")
         if self._gateway:
             self._gateway.remove()
 
-    def end(self, name: str) -> None:
-        del self.specs[name]
-        self._bar.advance(self._task)
+    def end(self, trial: TrialSummary) -> None:
+        del self.specs[trial.name]
+        self._so_far.pop(trial.name, None)
+        if not trial.probe:
+            self._seconds.append(trial.seconds)
+            self._bar.advance(self._task)
+
+    def eta(self) -> str:
+        if self._budget_left:
+            return f"ETA {duration(left)} at most" if (left := self._budget_left()) > 1 else ""
+        under_way, at_once = list(self._so_far.items()), max(len(self._pool.samplers), 1)
+        whole = self._seconds or [
+            spec.epochs
+            * min(spec.samples, (spec.max_batches or spec.samples) * spec.cell.ranks * spec.cell.batch_size)
+            / rate
+            for name, (_, _, rate) in under_way
+            if rate and (spec := self.specs.get(name)) and spec.epochs
+        ]
+        if not whole or not self._total or not (trials := self._total - len(self._seconds)):
+            return ""
+        each = fmean(whole)
+        spent = sum(min(time.monotonic() - self._first_seen.get(name, time.monotonic()), each) for name, _ in under_way)
+        return f"ETA {duration(max(trials * each - spent, 1) / min(at_once, trials))}"
 
     def _watch(self) -> None:
         while not self._stop.wait(_PERIOD_SECONDS):
@@ -64,7 +99,9 @@ class Live:
                 running = ray.get(self._pool.broker.running.remote(), timeout=5)
                 self._pool.pass_on_messages()
                 points, lines = self._look(running)
-                self._bar.update(self._task, description="; ".join(lines[:2]) + (" ..." if len(lines) > 2 else ""))
+                self._bar.update(
+                    self._task, description="; ".join(lines[:2]) + (" ..." if len(lines) > 2 else ""), eta=self.eta()
+                )
                 for sink in [] if self._stop.is_set() else self._sinks:
                     sink.push(points)
 
@@ -90,7 +127,12 @@ class Live:
                 rate += values.get("samples_per_sec", 0)
                 points += [Point(gauge, labels, value) for gauge, value in values.items()]
                 points += _of_node(readings[node], labels) if node in readings else ()
-            epoch = f" epoch {report[1][0].counters[EPOCH] + 1}/{spec.epochs}, {rate:,.0f}/s" if report and rate else ""
+            self._first_seen.setdefault(name, time.monotonic())
+            if report and (samples := sum(heartbeat.counters[SAMPLES] for heartbeat in report[1])):
+                since, before_then, _ = self._so_far.get(name, (report[0], samples, 0))
+                self._so_far[name] = since, before_then, (samples - before_then) / (report[0] - since or 1)
+            of = f"/{spec.epochs}" if spec.epochs else ""
+            epoch = f" epoch {report[1][0].counters[EPOCH] + 1}{of}, {rate:,.0f}/s" if report and rate else ""
             lines.append(name + epoch)
         self._before = {name: report for name, (_, report) in running.items() if report}
         return points, lines

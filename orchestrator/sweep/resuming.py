@@ -21,8 +21,8 @@ _NEEDED_AGAIN = re.compile(r"(AWS|S3|FSSPEC)_.*(KEY|KEY_ID|TOKEN|URL|URL_S3|PROF
 def resume_command(words: Sequence[str]) -> str:
     """The user's own command, which unlike the saved job has its secrets within reach."""
     program, script = ["feedbench"], sys.argv[0]
-    if script.endswith(".py") and sys.argv[1:] == list(words[1:]):  # such as jobs/benchmark.py, which names no command
-        program, words = ["python", script], words[1:]
+    if script.endswith(".py") and sys.argv[1:] in (list(words[1:]), list(words[2:])):  # as jobs/benchmark.py is
+        program, words = ["python", script], sys.argv[1:]
     elif script.endswith("__main__.py"):
         program = ["python", "-m", "feedbench"]
     submit = ["ray", "job", "submit", "--working-dir", ".", "--"] if in_job_copy() else []

@@ -1,5 +1,6 @@
 """`run`, `audit` and `tune`: plan, keep the record, run the trials, and give back the results."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -35,8 +36,8 @@ from feedbench.orchestrator.sweep import run_folder
 from feedbench.orchestrator.sweep.data_guard import DataGuard
 from feedbench.orchestrator.sweep.local_ranks import local_ranks
 from feedbench.orchestrator.sweep.resuming import run_to_resume, variables_to_resume
+from feedbench.orchestrator.sweep.schedule import Scheduler
 from feedbench.orchestrator.sweep.scripts import script
-from feedbench.orchestrator.sweep.search import tuning_schedule
 from feedbench.orchestrator.sweep.stopping import Interrupted, sigterm_as_ctrl_c
 
 _REJOIN_SECONDS = 60  # for a lost node's successor, where no autoscaler will start one
@@ -64,7 +65,7 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
 
     So the caller can show the results first: `ray job stop` leaves three seconds for all of it.
     """
-    run = None
+    run, began = None, time.monotonic()
     try:
         stack.enter_context(sigterm_as_ctrl_c())
         plan = stack.enter_context(planned(job, command))
@@ -75,8 +76,10 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
             stack.enter_context(connection.connect())
             plan = _with_sample(plan)
         run = Run(plan, output_dir, earlier, DataGuard(plan, stack), resume_command)
-        if run.left():
-            run.audit() if plan.is_audit else run.measure(stack)
+        if plan.is_audit and run.left():
+            run.audit()
+        elif not plan.is_audit and (run.left() or not plan.job.repeats):
+            run.measure(stack, began)
         run.rule_out_the_data()
     except KeyboardInterrupt:
         raise Interrupted(run.finish(stack) if run and run.record else None) from None
@@ -84,16 +87,16 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
 
 
 def _lacks_sample(plan: Plan) -> list[str]:
-    def lacks(data: Any) -> bool:
-        return not data or (data.manifest.built_in_sample and not set(plan.formats()) <= set(data.manifest.formats))
+    def lacks(name: str, data: Any) -> bool:
+        return not data or (data.manifest.built_in_sample and not set(plan.formats(name)) <= set(data.manifest.formats))
 
-    return [name for name, data in plan.data.items() if plan.datasets and lacks(data)]
+    return [name for name, data in plan.data.items() if plan.datasets and lacks(name, data)]
 
 
 def _with_sample(plan: Plan) -> Plan:
     for name in _lacks_sample(plan):
         assert plan.datasets
-        settings = {"modality": name, "formats": plan.formats(), "output_dir": plan.datasets.folder}
+        settings = {"modality": name, "formats": plan.formats(name), "output_dir": plan.datasets.folder}
         made = data.manifest.settings if (data := plan.data[name]) else {}
         prepare(PrepareJob.build(made | settings), use_sample=True)
     return Plan(plan.job, plan.command, plan.capacity)
@@ -106,9 +109,10 @@ class Run:
         self.plan, self._output_dir, self.record = plan, output_dir, earlier
         self._name = earlier.name if earlier else run_folder.new_name()
         self.folder = f"{output_dir}/runs/{self._name}"
-        self.trials = (
-            [trial for trial in run_folder.load_trials(self.folder) if not trial.unfinished] if earlier else []
-        )
+        recorded = run_folder.load_trials(self.folder) if earlier else []
+        self.trials = [trial for trial in recorded if not trial.unfinished]
+        lost = [(trial.cell, trial.repeat) for trial in recorded if trial.unfinished and not trial.probe]
+        self._planned = plan.order() + [(cell, repeat) for cell, repeat in lost if repeat >= (plan.job.repeats or 1)]
         self._files = set(storage.children(self.folder) if earlier else ())
         self.on_gpu = False
         self.stopped = False  # for a cause that further trials would meet too
@@ -116,13 +120,21 @@ class Run:
         self._common_cause = CommonCause(plan.cells)
         self._earlier_trials = len(self.trials)
         self._live: Any = None
-        self._total: int | None = len(plan.order()) if plan.command != "tune" else None
+        self._total: int | None = len(self._planned) if plan.job.repeats and plan.command != "tune" else None
         if earlier:
-            say(f"Resuming {self.folder}: {len(self.trials)} of {count(len(plan.order()), 'trial')} are done.")
+            done = (
+                f"{self._repeats_done()} of {count(self._total, 'trial')}"
+                if self._total
+                else count(len(self.trials), "trial")
+            )
+            say(f"Resuming {self.folder}: {done} are done.")
+
+    def _repeats_done(self) -> int:
+        return sum(not trial.probe for trial in self.trials)
 
     def left(self) -> list[tuple[Cell, int]]:
-        done = {(trial.cell.name, trial.repeat) for trial in self.trials}
-        return [(cell, repeat) for cell, repeat in self.plan.order() if (cell.name, repeat) not in done]
+        done = {(trial.cell.name, trial.repeat) for trial in self.trials if not trial.probe}
+        return [(cell, repeat) for cell, repeat in self._planned if (cell.name, repeat) not in done]
 
     def _specs(self) -> list[TrialSpec]:
         return [self.plan.spec(cell, repeat, self.on_gpu) for cell, repeat in self.left()]
@@ -152,7 +164,7 @@ class Run:
                 hardware=hardware,
                 datasets={name: DatasetInfo.of(data) for name, data in prepared.items()},
                 cells=plan.cells,
-                repeats=plan.job.repeats,
+                repeats=plan.job.repeats or 1,
                 notes=list(map(redact, plan.notes)),
                 resume_command=None if plan.command == "tune" else self._resume_command,
                 resume_variables=variables_to_resume(),
@@ -171,14 +183,15 @@ class Run:
                 if self.stopped:
                     break
 
-    def measure(self, stack: ExitStack) -> None:
+    def measure(self, stack: ExitStack, began: float) -> None:
+        say(self.plan.pace.in_words)
         stack.enter_context(connection.connect())
         from feedbench.actors.runtime.trial_task import SweepContext
         from feedbench.orchestrator.cluster.node_pool import NodePool
         from feedbench.orchestrator.sweep.live import Live
 
         plan, job = self.plan, self.plan.job
-        shapes = [(cell.ranks, plan.capacity.nodes_for(cell.ranks)) for cell, _ in self.left()]
+        shapes = [(cell.ranks, plan.capacity.nodes_for(cell.ranks)) for cell, _ in self.left() or self._planned]
         nodes = [needed for _, needed in shapes]
         paths = [f"{self._output_dir}/runs", *(f"{data.folder}/manifest.json" for data in plan.data.values() if data)]
         if storage.is_remote(self._output_dir):  # an object store has no empty folders
@@ -197,22 +210,30 @@ class Run:
         from feedbench.orchestrator.sweep.tune import sweep  # while the workers start
 
         self._open(hardware)
-        at_once = max(min(plan.capacity.most_nodes // min(nodes), len(nodes)), 1)
+        assert self.record
+        scheduler = Scheduler(plan, self.record, self.trials, self.on_gpu, began)
         patience = job.node_timeout if plan.capacity.autoscales or job.given("node_timeout") else _REJOIN_SECONDS
-        self._live = Live(pool, job, self._name, len(nodes) if self._total else None)
+        self._live = Live(
+            pool, job, self._name, len(nodes) if self._total else None, None if job.repeats else scheduler.seconds_left
+        )
         with self._live:
-            tunes = plan.command == "tune"
-            schedule = tuning_schedule(plan, self.on_gpu, at_once) if tunes else _all_at_once(self._specs())
+            schedule = scheduler.rounds([] if plan.command == "tune" else self._specs())
             stack.callback(self._try_writing, run_folder.keep_experiment, experiment := f"{scratch}/tune", self.folder)
-            sweep(schedule, SweepContext(pool.broker, pool.reserver, patience), plan.data, at_once, self, experiment)
+            sweep(
+                schedule,
+                SweepContext(pool.broker, pool.reserver, patience),
+                min(plan.at_once, len(nodes)),
+                self,
+                experiment,
+            )
 
     def started(self, spec: TrialSpec) -> None:
         self._live.specs[spec.name] = spec
 
     def ended(self, trial: TrialSummary) -> TrialSummary:
-        self._live.end(trial.name)
+        self._live.end(trial)
         trial = self._add(trial)
-        cause = self._common_cause.add(trial)
+        cause = not trial.probe and self._common_cause.add(trial)
         if cause and not self.stopped and len(self.trials) != self._total:
             self.stopped = True
             say(f"Stopping: {len(self._common_cause.failures)} trials in a row failed alike, on every setting.", "red")
@@ -231,8 +252,13 @@ class Run:
         speed = trial.figures.get("samples_per_sec")
         outcome = f"failed: {trial.error}" if trial.error else f"{speed:,.0f} samples/s, " if speed else ""
         outcome += "" if trial.error else f"audit {trial.audit.verdict}"
-        progress = f"{len(self.trials)}/{self._total}" if self._total else len(self.trials)
-        say(f"[{progress}] {trial.cell.name}: {outcome} ({trial.seconds:.1f} s)", "red" if trial.error else None)
+        progress = f"{self._repeats_done()}/{self._total}" if self._total else str(self._repeats_done())
+        if trial.probe:
+            progress = "whole epoch" if trial.probe == "audit" else "shared transform"
+        if trial.probe == "audit" and not trial.has_whole_epoch and not trial.error:
+            outcome = "stopped, since it could not end in the time that is left"
+        times = "; ".join(filter(None, [f"{trial.seconds:.1f} s", self._live and self._live.eta()]))
+        say(f"[{progress}] {trial.cell.name}: {outcome} ({times})", "red" if trial.error else None)
         return trial
 
     def rule_out_the_data(self) -> None:
@@ -261,7 +287,3 @@ class Run:
             write(*arguments)
         except Exception as error:  # a full disk or a store that has gone must not cost the user the results too
             note(f"The report and the other derived files could not all be written to {self._output_dir}: {error}")
-
-
-def _all_at_once(specs: list[TrialSpec]) -> Any:
-    yield specs

@@ -31,8 +31,8 @@ class TuneTrial(tune.Trainable):
 
     _error: str | None = None
 
-    def setup(self, config: dict[str, Any], context: SweepContext, run_folder: str, data: dict[str, Any]) -> None:
-        self._context, self._run_folder, self._data = context, run_folder, data
+    def setup(self, config: dict[str, Any], context: SweepContext, run_folder: str) -> None:
+        self._context, self._run_folder = context, run_folder
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._task = ray.remote(num_cpus=0, max_retries=0, label_selector=here)(run_trial)
 
@@ -45,7 +45,6 @@ class TuneTrial(tune.Trainable):
             raise TrialFailed(self._error)
         broker, name = self._context.broker, self.config["name"]
         spec = pickle.loads(ray.get(broker.take.remote(f"spec {name}")))
-        spec = spec.model_copy(update={"data": self._data[spec.cell.dataset]})
         try:
             cause = self._run(spec)
         finally:  # its task may have died holding the nodes

@@ -7,7 +7,6 @@ import os
 import pickle
 import warnings
 from collections import deque
-from collections.abc import Generator
 from typing import Any, Protocol
 
 import ray
@@ -18,10 +17,8 @@ from ray.tune.search import Searcher
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.runtime.trial_task import SweepContext
 from feedbench.analysis.stats.trials import TrialSummary
+from feedbench.orchestrator.sweep.schedule import Schedule
 from feedbench.orchestrator.sweep.trainable import ACTOR_KILLED, TuneTrial, unrecorded
-
-# Yields the trials of a round, which may run side by side, and is sent their results.
-Schedule = Generator[list[TrialSpec], list[TrialSummary], None]
 
 
 class Watcher(Protocol):
@@ -60,9 +57,13 @@ class _Rounds(Searcher):
             self._results = []
         spec = self._running[trial_id] = self._waiting.popleft()
         self._watcher.started(spec)
-        light = spec.model_copy(update={"data": None})  # the manifest is large, and travels once for all trials
-        self._ask(self._context.broker.keep.remote(f"spec {spec.name}", pickle.dumps(light)))
-        return spec.cell.model_dump() | {"name": spec.name, "repeat": spec.repeat, "screening": spec.screening}
+        self._ask(self._context.broker.keep.remote(f"spec {spec.name}", pickle.dumps(spec)))
+        return spec.cell.model_dump() | {
+            "name": spec.name,
+            "repeat": spec.repeat,
+            "screening": spec.screening,
+            "probe": spec.probe,
+        }
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         spec, broker = self._running.pop(trial_id), self._context.broker
@@ -83,14 +84,12 @@ class _Rounds(Searcher):
         pass
 
 
-def sweep(
-    schedule: Schedule, context: SweepContext, data: dict[str, Any], at_once: int, watcher: Watcher, experiment: str
-) -> None:
+def sweep(schedule: Schedule, context: SweepContext, at_once: int, watcher: Watcher, experiment: str) -> None:
     """Tune keeps its state and results in the local folder `experiment`."""
     # A trial only waits for others, so it takes no CPU: on a small machine the ranks would wait for that forever.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     bundle = tune.PlacementGroupFactory([{"CPU": 0, "memory": 1 << 20}], bundle_label_selector=[here])
-    trainable = tune.with_parameters(TuneTrial, context=context, run_folder=watcher.folder, data=data)
+    trainable = tune.with_parameters(TuneTrial, context=context, run_folder=watcher.folder)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         tune.Tuner(

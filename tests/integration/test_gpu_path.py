@@ -35,7 +35,7 @@ def test_the_warm_up_pins_only_what_is_on_the_host(monkeypatch):
     monkeypatch.setattr(ModelStep, "__call__", take)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
     with pytest.raises(Given) as given:
-        step.warm({"host": torch.ones(1), "device": (elsewhere := torch.ones(1, device="meta"))})
+        step.warm({"host": torch.ones(1), "device": (elsewhere := torch.ones(1, device="meta"))}, 0)
     assert given.value.args[0] == {"host": "pinned", "device": elsewhere}
 
 

@@ -11,7 +11,7 @@ from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.loaders.partition import rank_sizes, stretches, worker_sizes
 
 pytestmark = pytest.mark.usefixtures("ray_here")
-EVERY = list(BUILT_IN)
+EVERY = [name for name in BUILT_IN if name != "torch"]  # which reads only images
 
 
 def assert_conforms(cells, samples, allowed=()):
@@ -58,6 +58,15 @@ def test_each_id_comes_with_its_own_payload(data_dir):
     cells = feedbench.audit(loader=own("make", "checked"), data_dir=data_dir, **shape).cells
     assert len(cells) == 4 * len(EVERY)
     assert {cell["name"]: cell["error"] or cell["verdict"] for cell in cells if cell["verdict"] != "pass"} == {}
+
+
+def test_the_plain_dataloader_over_files(data_dir):
+    shape = {"ranks": 3, "num_workers": 2, "batch_size": 8, "data_dir": data_dir, "dataset": ["images", "image+text"]}
+    assert_conforms(feedbench.audit(loader="torch", **shape).cells, 211)
+    checked = feedbench.audit(loader=own("make", "checked"), options={"name": "torch"}, **shape | {"ranks": 1}).cells
+    assert [cell["error"] or cell["verdict"] for cell in checked] == ["pass"] * 2
+    with pytest.raises(feedbench.UsageError, match="reads image files, and text has none"):
+        feedbench.audit(loader="torch", data_dir=data_dir, dataset="text")
 
 
 @given(st.integers(1, 500), st.integers(1, 7), st.integers(1, 5), st.integers(1, 16), st.booleans(), st.integers(1, 9))

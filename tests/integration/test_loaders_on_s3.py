@@ -43,3 +43,14 @@ def test_a_name_that_a_library_misreads_is_refused_for_that_library_alone(store,
     delivered, notes = audit(f"{PRIVATE}/{name}", "--all")
     assert delivered == dict.fromkeys(set(REMOTE) - left_out, 211)
     assert sum("misreads" in note for note in notes) == 2
+
+
+def test_a_download_while_the_loader_is_built_is_on_the_clock(store, data_dir):
+    upload(data_dir / "text", f"{PRIVATE}/timed/text")
+    shape = "--batch-size", 8, "--num-workers", 1, "--step", "none", "--repeats", 1, "--json"
+    with far_away(store) as port, pointed_at(port):
+        result = cli("run", "--data-dir", f"{PRIVATE}/timed", "--loader", "hf-map", "webdataset", *shape)
+    copying, streaming = json.loads(result.stdout)["cells"]
+    assert copying["epoch_seconds"] > copying["build_sec"] > 12 * 0.03
+    assert copying["samples_per_sec"] < copying["later_epochs_samples_per_sec"] / 2
+    assert (copying["diagnosis"]["bound_by"], streaming["diagnosis"]["bound_by"] != "download") == ("download", True)

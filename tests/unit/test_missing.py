@@ -18,7 +18,11 @@ def test_a_lost_repeat_does_not_fail_a_cell_and_an_unmeasured_rival_holds_back_t
     measured = [record_of(slow, 100, repeat) for repeat in range(2)]
     results = feedbench.report(save_run("a", [*measured, lost(fast, 0)]))
     assert [(advice.loader, advice.text) for advice in results.advice] == [
-        (None, f"No recommendation yet: {fast.name} must be measured first.")
+        (
+            None,
+            f"No recommendation yet: {fast.name} must be measured first. So far the fastest is slow with 2 "
+            f"workers: 100 samples/s.",
+        )
     ]
     assert not any(cell["recommended"] for cell in results.cells)
     assert results.as_json()["missing"] == [

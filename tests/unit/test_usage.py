@@ -101,7 +101,7 @@ def test_aliases_within_the_limits_work(main):
     Path("job.yaml").write_text(
         "options:\n  webdataset: &both {shuffle_buffer: [1, 2]}\n  hf: {<<: *both}\nloader: [webdataset, hf]"
     )
-    out = main("run job.yaml --dry-run")[1]
+    out = main("run job.yaml --dry-run --epochs 3")[1]
     assert "4 cells x 3 repeats = 12 trials of 3 epochs" in out
 
 
@@ -110,7 +110,7 @@ def test_each_setting_is_a_flag_and_a_parameter(capsys):
         parameters = inspect.signature(getattr(feedbench, command)).parameters
         flags = parser.parse([command]).keys() - {"command", "json", "dry_run"}
         assert flags == parameters.keys() - {"options"}
-    assert str(inspect.signature(feedbench.audit).parameters["epochs"]) == "epochs: int = 2"
+    assert str(inspect.signature(feedbench.audit).parameters["epochs"]) == "epochs: int | None = 2"
     assert str(inspect.signature(feedbench.run).parameters["ranks"]) == "ranks: int | list[int] | None = None"
     with pytest.raises(SystemExit):
         parser.parse(["run", "--help"])
@@ -144,7 +144,7 @@ def test_flags_a_job_file_and_python_build_the_same_job(main, encoding):
 
 def test_all_is_every_loader_on_every_prepared_data_set(main, data_dir):
     document = json.loads(main(f"run --all --dry-run --json --data-dir {data_dir}")[1])
-    assert (len(document["cells"]), document["trials"]) == (7 * 4 * 3, 7 * 4 * 3 * 3)
+    assert (len(document["cells"]), document["trials"]) == ((7 * 4 + 2) * 3,) * 2
 
 
 def test_the_dry_run_says_how_many_shards_would_do(main, data_dir):
@@ -170,7 +170,7 @@ def test_ranks_are_spread_evenly_over_the_fewest_nodes():
 
 
 def test_repeats_are_interleaved_in_shuffled_order():
-    plan = Plan(Job.build({"batch_size": [1, 2, 3, 4]}), "run", Capacity(8, 0, 1 << 36, 1))
+    plan = Plan(Job.build({"batch_size": [1, 2, 3, 4], "repeats": 3}), "run", Capacity(8, 0, 1 << 36, 1))
     rounds = [[cell.name for cell, repeat in plan.order()[start : start + 12]] for start in (0, 12, 24)]
     assert len({tuple(names) for names in rounds}) == 3
     assert {frozenset(names) for names in rounds} == {frozenset(cell.name for cell in plan.cells)}

@@ -94,7 +94,7 @@ def _split(ctx: LoaderContext, shards: list[str]) -> list[Any]:
     for_ray.start_data_workers((_transform, ctx.pipeline), cpus)
 
     # No more blocks than files, and whole blocks to the transform: Ray then fuses it with the read into one task.
-    size = sum(size for name, size in ctx.data.manifest.files.items() if name.startswith("parquet/"))
+    size = ctx.data.bytes_of("parquet")
     blocks = ctx.options["override_num_blocks"] or min(cpus * max(size // (_TASK_BYTES * cpus), 2), len(shards))
     rows = ray.data.read_parquet(
         shards,

@@ -3,6 +3,7 @@
 from feedbench.actors.contracts.names import Format
 from feedbench.actors.prepare.formats.base import Writer
 from feedbench.actors.prepare.formats.columnar import ArrowWriter, ParquetWriter
+from feedbench.actors.prepare.formats.files import FilesWriter
 from feedbench.actors.prepare.formats.lit import LitDataWriter
 from feedbench.actors.prepare.formats.mds import MdsWriter
 from feedbench.actors.prepare.formats.tar import TarWriter
@@ -13,4 +14,5 @@ WRITERS: dict[Format, type[Writer]] = {
     "mds": MdsWriter,
     "litdata": LitDataWriter,
     "arrow": ArrowWriter,
+    "files": FilesWriter,
 }

@@ -2,56 +2,69 @@
 
 import importlib.util
 import json
-import shlex
 from pathlib import Path
 from typing import Any
 
-from feedbench.actors.contracts.job import Job
-from feedbench.analysis.report import table
-from feedbench.analysis.results import Results
+from feedbench.actors.contracts import storage
+from feedbench.analysis.report import commands, table
+from feedbench.analysis.results import Results, shuffle_floor
+from feedbench.analysis.stats.cells import CellResult
+from feedbench.analysis.stats.ranking import is_below, is_sound
 from feedbench.analysis.stats.resources import describe
-from feedbench.analysis.text import printable
+from feedbench.analysis.text import count, printable
 
 _HERE = Path(__file__).parent
 
 
-def command_line(command: str, job: dict[str, Any]) -> str:
-    """The flags that run the job again. Options have no flags, so with any of those it takes the job file."""
-    if job["options"] or command == "tune":
-        return f"feedbench {command} job.yaml"
-    words = ["feedbench", command]
-    for name, setting in Job.described().items():
-        value, default = job.get(name), Job.model_fields[name].default
-        is_needless = value == default and (isinstance(value, bool) or "incidental" in setting.tags)
-        if value is not None and setting.is_flag_of(command) and not is_needless:
-            values = value if isinstance(value, list) else [] if isinstance(value, bool) else [value]
-            words += Job.flag(name), *map(str, values)
-    return shlex.join(words)
+def _fault(result: CellResult) -> str | None:
+    """Why its bar must not be taken for a winner's."""
+    if result.error:
+        return "not measured" if "missing" in result.marks else "crashed"
+    if result.verdict == "fail":
+        return "failed the audit"
+    return None if is_sound(result.findings) else "same order in each epoch"
 
 
 def _charted(results: Results) -> list[dict[str, Any]]:
-    several = len({result.typical.hardware for result in results.results if result.rates}) > 1
+    kinds = {result.typical.hardware for result in results.results if result.rates}
+    overall = {advice.cell for advice in results.advice if advice.overall}
     return [
         {
             "name": result.cell.name,
-            "view": f"{result.cell.dataset}, {result.cell.ranks} rank{'s' if result.cell.ranks > 1 else ''}"
-            + (f", {result.typical.hardware}" if several else ""),
+            "view": f"{result.cell.dataset}, {count(result.cell.ranks, 'rank')}"
+            + (f", {result.typical.hardware}" if len(kinds) > 1 else ""),
             "loader": printable(result.cell.loader + (" (ours)" if result.is_ours else "")),
-            "setup": printable(f"{results.label(result)}, w{result.cell.num_workers}"),
+            "options": printable(" ".join(results.varied_options(result))),
             "batch": result.cell.batch_size,
+            "workers": result.cell.num_workers,
             "rate": result.rate,
             "interval": result.interval,
             "stall": result.figures["data_stall_pct"],
             "shuffle": result.shuffle_score,
-            "doubts": result.marks + (["audit failed"] if result.verdict == "fail" else []),
-            "recommended": result.recommended,
-            "stepMs": [float(f"{value:.4g}") for value in result.typical.step_ms],
+            "fault": _fault(result),
+            "marks": [mark for mark in result.marks if mark in table.MARKS and mark != "missing"]
+            + (
+                ["below the shuffle floor"]
+                if is_below(result.shuffle_score, shuffle_floor(results.run, result.cell.dataset))
+                else []
+            ),
+            "recommended": result.recommended
+            and ("recommended" if result.cell.name in overall else "best at its batch size"),
+            "stepMs": [] if result.error else [float(f"{value:.4g}") for value in result.typical.step_ms],
             "overTime": result.typical.over_time,
             "diagnosis": result.diagnosis and result.diagnosis.message,
         }
-        for result in results.results
-        if result.rates
+        for result in (results.results if kinds else ())
     ]
+
+
+def _scripts(results: Results) -> dict[str, str]:
+    """Of the recommended cells."""
+    return {
+        each.cell.name: storage.read(each.script).decode()
+        for each in results.results
+        if each.recommended and each.script
+    }
 
 
 def render(results: Results) -> str:
@@ -77,7 +90,11 @@ def render(results: Results) -> str:
         remarks=table.small_print(results),
         missing=table.what_is_missing(results),
         hardware=list(dict.fromkeys(map(describe, results.run.hardware))),
-        command=command_line(results.run.command, results.run.job),
+        command=commands.run_again(results.run.command, results.run.job, results.folder),
+        scripts=_scripts(results),
+        faults=[(fault, results.label(result)) for result in results.results if (fault := _fault(result))],
+        logs={result.cell.name: result.typical.log for result in results.results if result.typical.log},
+        skipped=[] if results.run.command == "audit" else table.skipped_checks(results),
         job="".join(f"{key}: {json.dumps(value)}\n" for key, value in results.run.job.items()),
         charted=charted,
         has_step=results.run.job["step"] != "none",

@@ -1,0 +1,148 @@
+"""Which trials Ray Tune is given, round by round."""
+
+import random
+import time
+from collections.abc import Generator
+from itertools import groupby
+from statistics import median
+
+from feedbench.actors.contracts.record import RunRecord
+from feedbench.actors.contracts.trial import Cell, TrialSpec
+from feedbench.analysis.results import shuffle_floor, standings
+from feedbench.analysis.stats import race
+from feedbench.analysis.stats.cells import CellResult
+from feedbench.analysis.stats.choice import Contest
+from feedbench.analysis.stats.gains import to_try_on_shared_transform
+from feedbench.analysis.stats.search import search
+from feedbench.analysis.stats.trials import TrialSummary
+from feedbench.orchestrator.console import say
+from feedbench.orchestrator.plan.plan import Plan
+
+# Yields the trials of a round, which may run side by side, and is sent their results.
+Schedule = Generator[list[TrialSpec], list[TrialSummary], None]
+
+_CLOSING_SECONDS = 4  # for the report, and for Ray to stop
+_BETWEEN_TRIALS_SECONDS = 0.3
+_SEARCH_SHARE, _PROBES_SHARE = 0.6, 0.25  # of the budget, at most
+_SHARED_TRANSFORM_REPEATS = 2
+
+
+class Scheduler:
+    def __init__(self, plan: Plan, run: RunRecord, trials: list[TrialSummary], on_gpu: bool, began: float) -> None:
+        """`trials` grows as they end. `began` is when the command did, on the monotonic clock."""
+        self._plan, self._run, self._trials, self._on_gpu = plan, run, trials, on_gpu
+        self._job, self._began, self._random = plan.job, began, random.Random(plan.job.seed)
+
+    def seconds_left(self, share: float = 1) -> float:
+        return self._began + share * self._job.time_budget - _CLOSING_SECONDS - time.monotonic()
+
+    def rounds(self, first: list[TrialSpec]) -> Schedule:
+        if self._plan.command == "tune":
+            yield from self._search()
+        elif first:
+            yield first
+        while not any(trial.unfinished for trial in self._trials):
+            _, contests = standings(self._run, self._trials)
+            if not (specs := self._repeats(contests) or self._audits(contests) or self._on_shared_transform(contests)):
+                return
+            yield specs
+
+    def _spec(self, cell: Cell, repeat: int) -> TrialSpec:
+        return self._plan.spec(cell, repeat, self._on_gpu)
+
+    def _round(self, cells: list[Cell], repeat: int) -> list[TrialSpec]:
+        """In shuffled order, so that drift falls on all alike."""
+        return [self._spec(cell, repeat) for cell in self._random.sample(cells, len(cells))]
+
+    def _search(self) -> Schedule:
+        """With a fixed number of repeats, the finalists get fresh ones. Otherwise a look is a cell's first repeat."""
+
+        def space(cell: Cell) -> tuple[str, int]:
+            return cell.dataset, cell.ranks
+
+        spaces = [list(cells) for _, cells in groupby(sorted(self._plan.cells, key=space), space)]
+        for number, cells in enumerate(spaces, 1):
+
+            def has_time(share: float = _SEARCH_SHARE * number / len(spaces)) -> bool:
+                return bool(self._job.repeats) or self.seconds_left(share) > 0
+
+            looking = search(cells, shuffle_floor(self._run, cells[0].dataset), self._plan.at_once, has_time)
+            looks = next(looking)
+            try:
+                while True:
+                    looks = looking.send((yield [self._look(look.cell, look.max_seconds) for look in looks]))
+            except StopIteration as end:
+                finalists = end.value
+            for repeat in range(self._job.repeats or 0) if finalists else ():
+                yield self._round(finalists, repeat)
+
+    def _look(self, cell: Cell, max_seconds: float | None) -> TrialSpec:
+        short = {"epochs": 1, "max_seconds": max_seconds} if self._job.epochs else {}
+        changes = {"screening": True, "profile": False, "diagnose": False, **short} if self._job.repeats else {}
+        return self._spec(cell, 0).model_copy(update=changes)
+
+    def _repeats(self, contests: list[Contest]) -> list[TrialSpec]:
+        """As many of the cells in doubt as there is time for. One alone would have no other to be held against."""
+        if self._job.repeats:
+            return []
+        wanted = race.next_round(contests, self._plan.at_once, self._plan.command == "tune")
+        left, cells = self.seconds_left() - self._kept_for_probes(contests), list[Cell]()
+        seconds = longest = 0.0
+        for result in wanted:
+            seconds, longest = seconds + _trial_seconds(result), max(longest, _trial_seconds(result))
+            if max(seconds / self._plan.at_once, longest) > left:
+                break
+            cells.append(result.cell)
+        if len(cells) < min(len(wanted), 2) or not cells:
+            return []
+        return self._round(cells, 1 + max(trial.repeat for trial in self._trials if not trial.probe))
+
+    def _unaudited(self, contests: list[Contest]) -> list[CellResult]:
+        winners = [contest.winner for contest in contests if contest.winner and contest.batch_size is None]
+        has_had_one = {trial.cell.name for trial in self._trials if trial.probe == "audit"}
+        unaudited = [each for each in winners if not each.has_whole_epoch and each.cell.name not in has_had_one]
+        return [] if self._job.epochs else unaudited
+
+    def _kept_for_probes(self, contests: list[Contest]) -> float:
+        """An audit is quicker than an epoch by an unknown factor, so time is kept for it unless it is hopeless."""
+        most = _PROBES_SHARE * self._job.time_budget
+        audits = [
+            2 + (each.figures["startup_sec"] or 0) + 1.2 * (each.figures["epoch_seconds"] or 0)
+            for each in self._unaudited(contests)
+        ]
+        others = [_trial_seconds(result) for result, _ in self._untried_on_shared_transform(contests)]
+        return min(sum(seconds for seconds in audits if seconds < 10 * most) + sum(others), most)
+
+    def _audits(self, contests: list[Contest]) -> list[TrialSpec]:
+        """One at a time, since each may use all the time that is left."""
+        left = self.seconds_left() - sum(
+            _trial_seconds(each) for each, _ in self._untried_on_shared_transform(contests)
+        )
+        for winner in self._unaudited(contests):
+            if left > 2 + (winner.figures["startup_sec"] or 0):
+                say(
+                    f"{winner.cell.name} leads, at {winner.rate:,.0f} samples/s. It now gets a whole epoch's audit, if "
+                    "that fits in the budget. Ctrl-C keeps the answer."
+                )
+                return [self._plan.quick_audit(winner.cell, left - 1, self._on_gpu)]
+        return []
+
+    def _untried_on_shared_transform(self, contests: list[Contest]) -> list[tuple[CellResult, TrialSpec]]:
+        done = {trial.name for trial in self._trials}
+        results = filter(None, (to_try_on_shared_transform(contest) for contest in contests if not contest.batch_size))
+        return [
+            (result, spec)
+            for result in results
+            for repeat in range(1 if self._job.repeats == 1 else _SHARED_TRANSFORM_REPEATS)
+            if (spec := self._plan.on_shared_transform(result.cell, repeat, self._on_gpu)) and spec.name not in done
+        ]
+
+    def _on_shared_transform(self, contests: list[Contest]) -> list[TrialSpec]:
+        untried = self._untried_on_shared_transform(contests)[:1]
+        return [
+            spec for result, spec in untried if self._job.repeats or self.seconds_left() > _trial_seconds(result) / 2
+        ]
+
+
+def _trial_seconds(result: CellResult) -> float:
+    return median(trial.seconds for trial in result.trials) + _BETWEEN_TRIALS_SECONDS

@@ -1,0 +1,60 @@
+"""When a window ends, and the epoch that follows from it, on a made-up clock."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import epoch_of
+
+from feedbench.actors.measure.window import Window
+from feedbench.actors.runtime.messages import COUNTERS, MARKS, SAMPLES
+from feedbench.analysis.stats.timing import projected
+
+BATCHES = 100_000
+
+
+def through_a_window(periods, workers=2):
+    """The projected epoch over the true one, the window's seconds, and whether it settled."""
+    times, counters, clock = np.cumsum(periods), [0] * COUNTERS, [0.0]
+    window = Window(4, workers, 0, counters, lambda: True, bool, lambda: clock[0])
+    for taken, clock[0] in enumerate(times, 1):
+        counters[MARKS], counters[SAMPLES] = 2 * taken, taken
+        if window():
+            break
+    epoch = epoch_of(np.zeros((taken, 1), int), wait=periods[:taken], step=0, stopped="window")
+    return projected([epoch], len(periods), True).seconds / times[-1], clock[0], window.settled
+
+
+def test_a_steady_loader_gets_the_shortest_window():
+    assert through_a_window(np.full(BATCHES, 0.01)) == (pytest.approx(1), pytest.approx(4, abs=0.1), True)
+
+
+@given(st.integers(1, 300), st.floats(1.2, 4))
+def test_a_queue_that_filled_before_the_first_batch_does_not_flatter_the_rate(queued, slower_than_the_step):
+    made = np.arange(1, BATCHES + 1) * 0.01 * slower_than_the_step
+    queued = min(queued, int(1.5 / 0.01 / slower_than_the_step))  # what a head start of 1.5 s can make
+    steps = np.arange(BATCHES) * 0.01
+    taken = np.maximum.accumulate(np.maximum(made, made[queued]) - steps) + steps
+    assert through_a_window(np.diff(taken, prepend=0))[0] == pytest.approx(1, abs=0.05)
+
+
+@given(st.integers(10, 150), st.floats(0.05, 1))
+def test_a_window_spans_several_downloads(batches_in_a_shard, download_seconds):
+    periods = np.where(np.arange(BATCHES) % batches_in_a_shard, 0.01, download_seconds)
+    ratio, seconds, _ = through_a_window(periods)
+    assert (ratio, seconds < 19) == (pytest.approx(1, abs=0.05), True)
+
+
+def test_a_rate_that_keeps_falling_is_not_called_settled():
+    _, seconds, settled = through_a_window(np.linspace(0.001, 5, BATCHES))
+    assert (round(seconds), settled) == (16, False)
+
+
+def test_the_projection_keeps_start_up_apart_and_takes_the_slowest_rank():
+    def rank(period):
+        return epoch_of(np.zeros((100, 4), int), wait=np.where(np.arange(100), period - 0.01, 3), step=0.01)
+
+    whole = projected([rank(0.02), rank(0.04)], 80_000, in_lockstep=False)
+    assert (whole.seconds, whole.first_batch_seconds) == (pytest.approx(3 + 400, abs=0.1), 3)
+    assert whole.steady_samples / whole.steady_seconds == pytest.approx(200)
+    assert whole.stall_seconds / whole.seconds == pytest.approx(303 / 403, abs=0.002)
