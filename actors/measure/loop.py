@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,8 +32,10 @@ def declared_batches(loader: Any) -> int | None:
 
 
 def _layout(batch: Any) -> tuple[str | None, list[int]]:
-    array = largest_array(batch)
-    return (None, []) if array is None else (str(array.dtype).removeprefix("torch."), list(array.shape[1:]))
+    with suppress(Exception):  # a ragged tensor has no one shape, and each kind has its own way to say so
+        if (array := largest_array(batch)) is not None:
+            return str(array.dtype).removeprefix("torch."), list(map(int, array.shape[1:]))
+    return None, []
 
 
 @dataclass

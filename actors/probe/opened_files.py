@@ -40,7 +40,8 @@ class OpenedFiles:
 
         def hear(event: str, arguments: tuple[Any, ...]) -> None:
             if event in self._events and isinstance(arguments[0], str | bytes | os.PathLike):
-                self._note(os.path.abspath(os.fsdecode(arguments[0])), is_folder=event != "open")
+                with suppress(OSError):  # or the loader's own call would fail
+                    self._note(os.path.abspath(os.fsdecode(arguments[0])), is_folder=event != "open")
 
         sys.addaudithook(hear)
 
@@ -53,8 +54,7 @@ class OpenedFiles:
         if path in self._seen or not is_data(path) or (is_folder and path in sys.path):
             return
         self._seen.add(path)
-        with suppress(OSError):
-            os.write(self._descriptor, os.fsencode(path) + (b"/\0" if is_folder else b"\0"))
+        os.write(self._descriptor, os.fsencode(path) + (b"/\0" if is_folder else b"\0"))
         if self.before_first_opening:
             self.before_first_opening(path)
         elif not is_folder and len(self._opened) < _ENOUGH_TO_JUDGE:

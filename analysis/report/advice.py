@@ -63,7 +63,7 @@ class Answer:
         self._contest, self._left_out, self._run, self._label = contest, left_out, run, label
         self.unmeasured = [each.cell.name for each in left_out if "missing" in each.marks]
         self.winner = None if self.unmeasured else contest.winner
-        self.sure = bool(self.winner and contest.sure and not contest.other_work)
+        self.sure = bool(self.winner and contest.sure and not contest.lacks_equal_rivals)
         self.gains = gains(contest) if self.winner and contest.batch_size is None else None
         self.audit_command = None
         if self.winner and not self.winner.has_whole_epoch:
@@ -109,7 +109,7 @@ class Answer:
 
     def _doubts(self, winner: CellResult) -> Iterator[str]:
         contest = self._contest
-        if contest.other_work:
+        if contest.lacks_equal_rivals:
             theirs = contest.other_work[0]
             if self._run.job.get("transform") or (winner.typical.work and winner.typical.work.used_transform):
                 yield (
@@ -234,6 +234,9 @@ class Answer:
             "Crashed": lambda each: bool(each.error),
             "Failed the audit": lambda each: each.verdict == "fail",
             "The same order in each epoch": lambda each: each.verdict != "fail" and not is_sound(each.findings),
+            "Not ranked, since it does other work": lambda each: (
+                "other-work" in each.marks and not self._contest.lacks_equal_rivals
+            ),
         }
         for fault, has_it in faults.items():
             if names := dict.fromkeys(self._label(each) for each in everyone if has_it(each)):

@@ -31,12 +31,17 @@ class Contest:
     draws: dict[int, np.ndarray]
     floor: float
     batch_size: int | None = None  # where it is a part of a contest over several
-    other_work: list[CellResult] = field(default_factory=list)  # the built-in loaders, where these are a user's
+    other_work: list[CellResult] = field(default_factory=list)  # which are not ranked with these
     winner: CellResult | None = None
 
     @property
     def eligible(self) -> list[CellResult]:
         return [each for each in self.cells if is_sound(each.findings) and not is_below(each.shuffle_score, self.floor)]
+
+    @property
+    def lacks_equal_rivals(self) -> bool:
+        """Its cells are a user's, and the built-in loaders beside them did other work."""
+        return any(each.cell.is_built_in for each in self.other_work)
 
     def ratio(self, result: CellResult, other: CellResult) -> float:
         return math.exp(self.speeds[id(result)] - self.speeds[id(other)])
@@ -131,18 +136,17 @@ def contests(results: list[CellResult], floors: dict[str, float], by_batch_size:
         speeds = dict(zip(map(id, group), belief.means.tolist(), strict=True))
         draws = dict(zip(map(id, group), belief.draws.T, strict=True))
         group.sort(key=lambda each: -speeds[id(each)])
-        cells = [each for each in group if "other-work" in each.marks] or group
         floor = floors.get(group[0].cell.dataset, 0)
-        overall = Contest(
-            cells,
-            speeds,
-            draws,
-            floor,
-            other_work=[each for each in group if cells is not group and "other-work" not in each.marks],
-        )
+        equal = [each for each in group if "other-work" not in each.marks]
+        unequal = [each for each in group if "other-work" in each.marks]
+        overall = Contest(unequal, speeds, draws, floor, other_work=equal)
+        if equal and not (overall.eligible and all(each.cell.is_built_in for each in equal)):
+            overall = Contest(equal, speeds, draws, floor, other_work=unequal)
         overall.winner = _choose(overall, overall.eligible)
         found.append(overall)
-        parts = _grouped(sorted(cells, key=lambda each: each.cell.batch_size), lambda each: each.cell.batch_size)
+        parts = _grouped(
+            sorted(overall.cells, key=lambda each: each.cell.batch_size), lambda each: each.cell.batch_size
+        )
         for part in parts if by_batch_size and len(parts) > 1 else ():
             found.append(detail := Contest(part, speeds, draws, floor, part[0].cell.batch_size))
             has_overall_winner = any(each is overall.winner for each in part)

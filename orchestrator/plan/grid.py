@@ -13,7 +13,6 @@ from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
-from feedbench.actors.contracts.names import PLAIN_LOADER
 from feedbench.actors.contracts.secrets import without_secrets
 from feedbench.actors.contracts.trial import Cell
 from feedbench.actors.loaders import BUILT_IN, TorchOptions
@@ -96,11 +95,9 @@ class Grid:
             raise UsageError(f"the grid has {size:,} trials, past the limit of {options.MAX_TRIALS:,}. Split the job.")
         slugs = _slugs(self._loaders)
         for (dataset, data), loader in product(self._data.items(), self._loaders):
-            if loader == PLAIN_LOADER and "image" not in MODALITIES[dataset].fields:
-                if job.loader and not any("image" in MODALITIES[name].fields for name in self._data):
-                    raise UsageError(f"the {loader} loader reads image files, and {dataset} has none.")
+            if loader in BUILT_IN and BUILT_IN[loader].format == "files" and not self._wants_files(loader, dataset):
                 continue
-            if not (self._can_read(loader, data) if data else job.loader or loader != PLAIN_LOADER):
+            if data and not self._can_read(loader, data):
                 continue
             for batch_size, (ranks, workers), chosen in product(job.batch_size, shapes, variants[loader]):
                 if (
@@ -122,11 +119,17 @@ class Grid:
                 shape = {"batch_size": batch_size, "num_workers": workers, "ranks": ranks}
                 yield Cell(name=name, loader=loader, dataset=dataset, options=shown, **shape)
 
+    def _wants_files(self, loader: str, dataset: str) -> bool:
+        """That format is for images, and is written only on request."""
+        if not self._job.loader:
+            return bool((data := self._data[dataset]) and "files" in data.manifest.formats)
+        if not any("image" in MODALITIES[name].fields for name in self._data):
+            raise UsageError(f"the {loader} loader reads image files, and {dataset} has none.")
+        return "image" in MODALITIES[dataset].fields
+
     def _can_read(self, loader: str, data: Prepared) -> bool:
         """A loader that the user named must be able to. Others are left out, and a note says why."""
         built_in = BUILT_IN.get(loader)
-        if loader == PLAIN_LOADER and not self._job.loader and "files" not in data.manifest.formats:
-            return False  # its format is written only on request
         try:
             if built_in and built_in.local_only and storage.is_remote(data.folder):
                 raise UsageError(

@@ -100,6 +100,8 @@ def test_a_loader_that_does_other_work_is_not_ranked_with_the_built_in_ones():
     assert (advice.sure, [cell["recommended"] for cell in results.cells]) == (False, [True, False])
     assert re.match(r"This run cannot tell whether to switch.*Give --transform", advice.text)
     assert answer(mine, lit, transform="my.py:transform").advice[0].loader == "litdata"
+    equal = repeats("my.py:equal", [150, 151], rank={"work": OURS})
+    assert re.match(r"Use litdata.*other work: my.py:make", answer(mine, equal, lit).advice[0].text)
     floats = repeats("my.py:make", [100, 101], rank={"work": THEIRS.model_copy(update={"dtype": "float32"})})
     assert "delivers float32 3 x 224 x 224" in answer(floats, lit, transform="my.py:transform").advice[0].text
 
