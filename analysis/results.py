@@ -11,7 +11,7 @@ from feedbench.analysis.report.advice import Advice, Answer, subject_of
 from feedbench.analysis.report.export import frame
 from feedbench.analysis.stats.cells import CellResult, cell_results, never_run
 from feedbench.analysis.stats.choice import Contest, contests, mark_other_work
-from feedbench.analysis.stats.ranking import is_ranked, rank
+from feedbench.analysis.stats.ranking import is_below, is_ranked, rank
 from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.analysis.stats.unfinished import missing_trials
 from feedbench.analysis.text import listed
@@ -43,6 +43,8 @@ class Results:
         for result in self.results:
             if (name := script_name(result.cell)) in files:
                 result.script = f"{folder}/{name}"
+            if is_below(result.shuffle_score, shuffle_floor(run, result.cell.dataset)) and result.rates:
+                result.marks.append("low-shuffle")
             if run.command == "tune" and len(result.rates) == 1 and not run.job.get("repeats"):
                 result.marks.append("screened")
         self.missing = missing_trials(run, trials)

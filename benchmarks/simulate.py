@@ -84,9 +84,10 @@ def equal_repeats(seed, cells, noise, repeats, lead=None):
     return machine.outcome()
 
 
-def races(runs=100):
+def races():
     """cells, noise: loss; wrong when sure; sure of a 15% lead; trials, also with that lead; with equal repeats"""
     for cells, noise in product((3, 9, 21, 84), (0.1, 0.2)):
+        runs = 50 if cells > 50 else 100
         loss, sure, trials = np.array([race(seed, cells, noise) for seed in range(runs)]).T
         _, led, led_trials = np.array([race(seed, cells, noise, 0.15) for seed in range(runs)]).T
         for repeats in (3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 85):

@@ -188,7 +188,7 @@ def record_of(cell, rate, repeat=0, cpu="Test CPU", twice=False, batches=20, epo
         "ranks": ranks,
     }
     fields |= {"step": Step(kind="sleep", sleep_ms=5), "nodes": [NodeRecord(hardware=hardware(cpu), readings=[])]}
-    return TrialRecord(cell=cell, repeat=repeat, samples=samples, **fields | more)
+    return TrialRecord(cell=cell, repeat=repeat, **fields | {"samples": samples} | more)
 
 
 def save_run(output_dir, records, versions=None, **job):

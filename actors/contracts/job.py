@@ -164,10 +164,10 @@ class Job(TrialSettings):
     ] = False
     strict: Annotated[bool, Setting("warnings fail too", tags=("incidental",), only_for=("audit",))] = False
     min_shuffle_score: Annotated[
-        float, Field(ge=0, le=1), Setting("the floor on shuffle quality", "X", tags=("speed",))
+        float, Field(ge=0, le=1), Setting("the floor on shuffle quality", "X", tags=("incidental", "speed"))
     ] = 0.1
     stored_shuffled: Annotated[
-        bool, Setting("the data is stored in random order, so the floor does not apply", tags=("speed",))
+        bool, Setting("the data is stored in random order, so the floor does not apply", tags=("incidental", "speed"))
     ] = False
 
     @model_validator(mode="before")

@@ -98,14 +98,15 @@ class Answer:
         if contest.batch_size is None:
             yield from self._not_eligible()
         if winner and winner.verdict == "unchecked":
-            yield "Its batches have no ids, so its delivery is unchecked"
-        if self.audit_command and contest.batch_size is None:
+            yield f"The batches of {self._label(winner)} have no ids, so its delivery is unchecked"
+        if winner and self.audit_command and contest.batch_size is None:
             yield (
-                f"No whole epoch of it was audited, so missing samples and uneven ranks are unchecked. To check "
+                f"No whole epoch of {self._label(winner)} was audited, so missing samples and uneven ranks are "
+                f"unchecked. To check "
                 f"them: `{self.audit_command}`"
             )
         elif self.audit_command:
-            yield "No whole epoch of it was audited"
+            yield "The winner has had no whole epoch's audit"
 
     def _doubts(self, winner: CellResult) -> Iterator[str]:
         contest = self._contest
@@ -137,15 +138,16 @@ class Answer:
 
     def _what_would_settle_it(self, winner: CellResult) -> str:
         times = 3 if len(winner.rates) < 2 else next(filter(self._contest.would_be_sure, _MORE_REPEATS), None)
+        words = f"If the figures hold, {times} times the repeats would settle it"
         if not times:
-            return "Even 64 times the repeats would not settle it: only a quieter machine would"
+            times, words = 8, "At this noise it takes many more repeats, or a quieter machine. To try"
         if repeats := self._run.job.get("repeats"):
             flags = f"--repeats {times * repeats}"
         else:
             spent = sum(trial.seconds + 0.5 for each in self._contest.cells for trial in each.trials)
             resume = "" if self._run.command == "tune" else " --resume"
             flags = f"--time-budget {math.ceil((times * spent + 30) / 60)}m{resume}"
-        return f"If the figures hold, {times} times the repeats would settle it: {flags}"
+        return f"{words}: {flags}"
 
     def _use(self, winner: CellResult) -> str:
         text = f"Use {self._named(winner)}{'' if self.sure else ' for now'}: {winner.rate:,.0f} samples/s"
@@ -171,8 +173,10 @@ class Answer:
             yield text + (", and has fewer workers" if cost == "num_workers" else "")
         elif shows_most and shows_most.rate > winner.rate:
             yield f"The median of {self._named(shows_most)} is higher, but round for round it is the slower"
-        elif shows_most:
-            yield f"That is {winner.rate / shows_most.rate:.2f}x the next, {self._named(shows_most)}"
+        elif rivals:
+            yield f"Round for round that is {contest.ratio(winner, rivals[0]):.2f}x the next, {self._named(rivals[0])}"
+        if "unsettled" in winner.marks:
+            yield "Its rate had not settled within its windows, so check it with --epochs 1"
         if winner.is_ours and (other := best_other_than_ours(contest)):
             yield f"The best other loader is {self._named(other)}: {other.rate:,.0f} samples/s"
         if self._run.command == "tune":
@@ -190,21 +194,29 @@ class Answer:
     def _switching(self, winner: CellResult) -> Iterator[str]:
         if not (found := self.gains):
             return
-        total = winner.rate / found.users.rate
+        total = self._contest.ratio(winner, found.users)
+        so_far = "" if self.sure else "so far, and roughly, "
         if found.users is winner:
             yield "Keep your loader, and keep your files" + ("" if self.sure else " for now")
         elif found.same_format and found.settings and found.format:
             text = (
-                f"On the same transform it is {total:.2f}x {self._label(found.users)}: {found.settings:.2f}x from "
+                f"On the same transform it is {so_far}{total:.2f}x {self._label(found.users)}: "
+                f"{found.settings:.2f}x from "
                 f"the settings"
             )
             if found.same_format is not found.users and found.same_format is not winner:
                 text += f" of {self._label(found.same_format)}"
             yield f"{text}, and {found.format:.2f}x from the format"
             if found.format < _WORTH_CONVERTING:
-                yield "So for speed, keep your files"
+                plain = found.same_format.cell
+                settings = listed(
+                    f"{key}={value}" for key, value in {"num_workers": plain.num_workers, **plain.options}.items()
+                )
+                yield "So for speed, keep your files" + (
+                    f", and give your loader {settings}" if plain.is_built_in else ""
+                )
         else:
-            yield f"On the same transform it is {total:.2f}x {self._label(found.users)}"
+            yield f"On the same transform it is {so_far}{total:.2f}x {self._label(found.users)}"
             if "image" in MODALITIES[winner.cell.dataset].fields:
                 yield "To see how much of that needs a new format, prepare with --formats files and add --loader torch"
         if found.transform:
@@ -227,6 +239,8 @@ class Answer:
                 f"--stored-shuffled admits it, if your data is stored in random order, and so does "
                 f"--min-shuffle-score {score:g}"
             )
+            if self._run.command == "run":
+                yield "With --resume, either takes the trials that are done"
 
     def _not_eligible(self) -> Iterator[str]:
         everyone = [*self._contest.cells, *self._contest.other_work, *self._left_out]

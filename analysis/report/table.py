@@ -39,6 +39,9 @@ MARKS = {
     "unsettled": (
         "unsettled: its rate had not settled by the end of its windows, which a larger --time-budget lengthens"
     ),
+    "slows-later": "slows-later: a whole epoch's audit took longer than its windows promised, so its rate is "
+    "the audit's",
+    "low-shuffle": "low-shuffle: its shuffle score is below --min-shuffle-score, so it is not recommended",
     "other-work": "other-work: it does not do the work of the built-in loaders, so it is not ranked with them",
     "screened": "screened: one short look, not confirmed",
     "shared": "shared: another job's tasks were on its nodes, and may have slowed it",
@@ -112,7 +115,7 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
             "epoch": seconds("epoch_seconds"),
             "GPU %": figure("gpu_util_pct"),
             "scaling": lambda result: number(result.scaling_efficiency, ".0%"),
-            "CPU µs": figure("cpu_seconds_per_sample", ",.0f", 1e6),
+            "CPU µs": lambda r: _short(1e6 * cpu) if (cpu := r.figures["cpu_seconds_per_sample"]) else "-",
             "bound by": lambda result: result.diagnosis.bound_by if result.diagnosis else "-",
         }
     shown |= {
@@ -249,6 +252,9 @@ def remarks(results: Results) -> Iterator[RenderableType]:
             yield Text(printable(f"    {advice.audit_command}"), no_wrap=True)
         if advice.diagnosis and advice.overall:
             yield _indented(advice.diagnosis, 2)
+        scripts = [each.script for each in results.results if each.cell.name == advice.cell and each.script]
+        if scripts and advice.overall:
+            yield Text(printable(f"  Its script: {scripts[0]}"), no_wrap=True)
         if advice.script:
             yield Text(f"\n```python\n{printable(advice.script)}```", no_wrap=True)
     if results.missing:

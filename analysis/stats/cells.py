@@ -1,7 +1,7 @@
 """A cell's result, from its repeats."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean, median, stdev
 from typing import Any
 
@@ -11,7 +11,7 @@ from feedbench.analysis.audit.findings import Finding, Verdict, verdict_of, wors
 from feedbench.analysis.stats.diagnosis import Diagnosis, diagnose
 from feedbench.analysis.stats.resources import over
 from feedbench.analysis.stats.statistics import interval
-from feedbench.analysis.stats.trials import TrialSummary
+from feedbench.analysis.stats.trials import SLOWS_LATER, TrialSummary
 from feedbench.analysis.stats.unfinished import NEVER_RAN
 
 FIGURES = (
@@ -116,18 +116,24 @@ def cell_results(trials: list[TrialSummary], order: list[Cell], repeats: int) ->
 def _diagnose(results: list[CellResult]) -> None:
     series: dict[str, list[CellResult]] = defaultdict(list)
     for result in filter(lambda result: result.rate, results):
-        series[repr((result.cell.model_dump(exclude={"name", "num_workers"}), result.typical.hardware))].append(result)
+        series[
+            repr((result.cell.model_dump(exclude={"name", "num_workers", "options"}), result.typical.hardware))
+        ].append(result)
     for members in series.values():
         for result in members:
             with_more = [other for other in members if other.cell.num_workers > result.cell.num_workers]
+            with_fewer = [other for other in members if other.cell.num_workers < result.cell.num_workers]
+            gained_nothing = any(1.03 * other.rate >= result.rate for other in with_fewer)
             result.diagnosis = diagnose(
                 [trial.evidence for trial in result.trials if trial.evidence],
                 result.figures,
                 step=result.typical.step,
                 is_built_in=result.cell.is_built_in,
                 ranks=result.cell.ranks,
-                has_spare_cores=result.cell.num_workers < result.typical.cpus,
-                more_workers_failed=bool(with_more) and all(other.rate <= 1.03 * result.rate for other in with_more),
+                workers=result.cell.num_workers,
+                cpus=result.typical.cpus,
+                more_workers_failed=gained_nothing
+                or (bool(with_more) and all(other.rate <= 1.03 * result.rate for other in with_more)),
             )
 
 
@@ -137,11 +143,23 @@ def never_run(cell: Cell) -> CellResult:
     return CellResult(cell, [], trial, error=NEVER_RAN, marks=["missing"])
 
 
+def _slowed(trial: TrialSummary, share: float) -> TrialSummary:
+    """An audit does no more work than training, so no epoch is shorter than the audit's."""
+    scales = dict.fromkeys(("samples_per_sec", "unique_samples_per_sec", "accelerator_util_pct"), share)
+    scales |= {"first_epoch_samples_per_sec": share, "epoch_seconds": 1 / share}
+    figures = {name: value and value * scales.get(name, 1) for name, value in trial.figures.items()}
+    return replace(trial, figures=figures | {"data_stall_pct": 100 - (100 - (figures["data_stall_pct"] or 0)) * share})
+
+
 def _result(cell: Cell, trials: list[TrialSummary], probes: list[TrialSummary], repeats: int) -> CellResult:
     audits = [probe for probe in probes if probe.probe == "audit"]
     if failed := [trial for trial in (*trials, *audits) if trial.error]:
         lost = ["missing"] if failed[0].unfinished else []
         return CellResult(cell, trials, failed[0], error=failed[0].error, marks=["failed", *lost])
+    slowed = next((audit.slowed_epoch_seconds for audit in audits), None)
+    promised = over(median, (trial.figures.get("epoch_seconds") for trial in trials))
+    if slows_later := bool(slowed and promised and slowed > SLOWS_LATER * promised):
+        trials = [_slowed(trial, (promised or 1) / (slowed or 1)) for trial in trials]
     by_speed = sorted(trials, key=lambda trial: trial.figures.get("samples_per_sec") or 0)
     result = CellResult(cell, trials, by_speed[(len(trials) - 1) // 2], probes=probes)
     result.figures = {name: over(median, (trial.figures.get(name) for trial in trials)) for name in FIGURES}
@@ -160,6 +178,7 @@ def _result(cell: Cell, trials: list[TrialSummary], probes: list[TrialSummary], 
     marks = {
         "short": any(trial.short_window for trial in trials),
         "noisy": len(result.rates) > 1 and stdev(result.rates) > _NOISY * fmean(result.rates),
+        "slows-later": slows_later,
         "unsettled": 2 * sum(trial.unsettled for trial in trials) > len(trials),
         "shared": any(trial.shared_nodes for trial in trials),
         "screened": trials[0].screening,

@@ -22,7 +22,7 @@ _REMEDIES = {
     "download": "Keep a copy on the node, or use a loader that trains while it downloads",
     "slow rank": "Look at that rank's shards, its node's disk, and what else runs there",
     "reading": "Use faster or nearer storage, or a format that is cheaper to parse",
-    "transform": "Do more of the work once, when preparing, or use a node with more cores",
+    "transform": "Do more of the work once, when preparing",
     "hand-over": "Use larger batches, smaller types or fewer tensors in a batch",
 }
 _IN_WORDS = {
@@ -150,10 +150,11 @@ def diagnose(
     step: str,
     is_built_in: bool,
     ranks: int,
-    has_spare_cores: bool,
+    workers: int,
+    cpus: int,
     more_workers_failed: bool,
 ) -> Diagnosis:
-    """`more_workers_failed` is whether the run has the same cell with more workers, and that is no faster."""
+    """`cpus` are a rank's. `more_workers_failed` is whether the run shows this loader to gain nothing by them."""
     seen = _pooled(repeats)
     shares = _shares(seen, is_built_in)
     rate, stall = figures["samples_per_sec"] or 0, (figures["data_stall_pct"] or 0) / 100
@@ -197,9 +198,12 @@ def diagnose(
         cores
         and f"Each GPU needs {f'about {cores:.1f}' if cores >= 0.1 else 'under 0.1'} cores at the step's own pace",
     ]
+    has_spare_cores = workers < cpus
     waits_off_core = seen.on_core < seen.making / 2
     if bound in ("reading", "transform") and not more_workers_failed and (has_spare_cores or waits_off_core):
         facts.append("Try more workers")
+    elif bound == "transform" and not has_spare_cores and (cores is None or cores > 0.8 * cpus):
+        facts.append("Its workers have all of the rank's cores, so try a node with more")
     sentences = f"Bound by {_IN_WORDS.get(bound, bound)}: {because}", *filter(None, facts), _REMEDIES[bound]
     return Diagnosis(
         bound,

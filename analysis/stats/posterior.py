@@ -14,7 +14,7 @@ _DRIFT = 0.3  # the standard deviation that is expected of the rounds
 _UNKNOWN_NOISE = 0.15  # before any cell has been repeated
 _LEAST_NOISE = 0.03  # counts as one more degree of freedom, so that two repeats that agree by luck prove little
 _BORROWED = 4  # degrees of freedom that a cell's noise takes from the others'
-_OUTLIER = math.log(1.8)  # such as the one trial that found a user's files uncached
+_OUTLIER = math.log(1.3)  # how far a first repeat counts below all the others: it may have found the files uncached
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ def posterior(rates: list[dict[int, float]]) -> Posterior:
     logs, ran = np.zeros((2, len(rates), len(columns)))
     for row, own in enumerate(rates):
         values, where = np.log(list(own.values())), [columns[number] for number in own]
-        middle = np.median(values)
-        logs[row, where] = values.clip(middle - _OUTLIER, middle + _OUTLIER) if len(own) > 2 else values
-        ran[row, where] = 1
+        if len(own) > 2 and 0 in own:
+            values[0] = max(values[0], values[1:].min() - _OUTLIER)
+        logs[row, where], ran[row, where] = values, 1
 
     means, drifts, _ = _fit(logs, ran * 1e6)
     squares = (ran * (logs - means[:, None] - drifts) ** 2).sum(axis=1)

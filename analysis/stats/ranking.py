@@ -1,4 +1,4 @@
-"""Each cell's place. Places are at equal data, batch size, ranks, hardware and work; a run has one step."""
+"""Each cell's place. Places are at equal data, batch size, ranks and hardware; a run has one step."""
 
 import math
 from collections import defaultdict
@@ -27,11 +27,9 @@ def is_below(shuffle_score: float | None, floor: float) -> bool:
 def rank(results: list[CellResult]) -> None:
     """Fills in each result's place, tie and scaling."""
     groups: dict[tuple[object, ...], list[CellResult]] = defaultdict(list)
-    for result in filter(is_ranked, results):
+    for result in (each for each in results if is_ranked(each) and "other-work" not in each.marks):
         cell = result.cell
-        groups[cell.dataset, cell.batch_size, cell.ranks, result.typical.hardware, "other-work" in result.marks].append(
-            result
-        )
+        groups[cell.dataset, cell.batch_size, cell.ranks, result.typical.hardware].append(result)
     repeated = [result for group in groups.values() for result in group if len(result.rates) > 1]
     known: dict[int, Estimate] = dict(zip(map(id, repeated), estimates([r.rates for r in repeated]), strict=True))
     comparisons = sum(math.comb(len(group), 2) for group in groups.values()) or 1
@@ -44,15 +42,11 @@ def rank(results: list[CellResult]) -> None:
 
     for group in groups.values():
         sound = sorted((each for each in group if is_sound(each.findings)), key=lambda result: -result.rate)
-        for index, result in enumerate(sound):  # each shares the place of the fastest that it cannot be told from
-            result.place = next((f.place for f in sound[:index] if is_tied(f, result) and _leads(f, sound)), index + 1)
+        for index, result in enumerate(sound):  # ties are with a place's fastest, so they cannot chain downwards
+            before = sound[index - 1].place if index else None
+            result.place = before if before and is_tied(sound[before - 1], result) else index + 1
             result.tied = is_tied(sound[0], result) if index else any(is_tied(result, other) for other in sound[1:])
     _add_scaling([result for group in groups.values() for result in group])
-
-
-def _leads(result: CellResult, sound: list[CellResult]) -> bool:
-    """Whether it is the fastest in its place. Ties are with that one, so that they cannot chain downwards."""
-    return result.place is not None and sound[result.place - 1] is result
 
 
 def _add_scaling(results: list[CellResult]) -> None:

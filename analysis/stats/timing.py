@@ -56,6 +56,11 @@ def after_download(epoch: Timing, seconds: float) -> Timing:
     )
 
 
+def first_batches(ranks: list[RankEpoch], count: int) -> list[RankEpoch]:
+    timed = "arrived", "finished", "sizes"
+    return [rank.model_copy(update={name: getattr(rank, name)[:count] for name in timed}) for rank in ranks]
+
+
 def _steady_line(rank: RankEpoch, start: int) -> np.ndarray:
     """Seconds against samples from batch `start` on: over whole bursts where there are any, or else through all."""
     samples, times = rank.sizes.cumsum(dtype=np.float64), rank.finished
@@ -79,14 +84,7 @@ def projected(ranks: list[RankEpoch], samples: int, in_lockstep: bool) -> Timing
             warm_up.append(int(start) + 1)
     if not lines or measured.samples >= samples:
         return measured
-    cut = min(warm_up)
-    early = timing(
-        [
-            r.model_copy(update={name: getattr(r, name)[:cut] for name in ("arrived", "finished", "sizes")})
-            for r in ranks
-        ],
-        in_lockstep,
-    )
+    early = timing(first_batches(ranks, min(warm_up)), in_lockstep)
     seconds = max(measured.seconds, *(float(np.polyval(line, samples / len(lines))) for line in lines))
     scale = (seconds - early.seconds) / (measured.seconds - early.seconds)
 

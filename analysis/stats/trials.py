@@ -11,7 +11,17 @@ from feedbench.analysis.audit.coverage import EpochCounts
 from feedbench.analysis.stats import resources
 from feedbench.analysis.stats.diagnosis import Evidence, evidence_of
 from feedbench.analysis.stats.resources import GB, over
-from feedbench.analysis.stats.timing import Timing, after_download, projected, ratio, step_quantiles, timing
+from feedbench.analysis.stats.timing import (
+    Timing,
+    after_download,
+    first_batches,
+    projected,
+    ratio,
+    step_quantiles,
+    timing,
+)
+
+SLOWS_LATER = 1.1
 
 
 @dataclass
@@ -40,6 +50,7 @@ class TrialSummary:
     windowed: bool = False
     unsettled: bool = False  # the rate, by the end of its window
     has_whole_epoch: bool = False
+    slowed_epoch_seconds: float | None = None  # of a quick audit's epoch, if it took longer than its beginning promised
     cache: str | None = None  # as it was, whatever was asked for
     work: Work | None = None
     evidence: Evidence | None = None
@@ -96,6 +107,11 @@ def summarise(record: TrialRecord) -> TrialSummary:
         record.nodes and record.probe != "audit"
     ):  # an audit shares its cores and skips the decoding, so its times would mislead
         _add_figures(trial, record)
+    elif record.probe == "audit" and trial.has_whole_epoch:
+        epoch = [rank.epochs[0] for rank in record.ranks]
+        whole = timing(epoch, in_lockstep=False)
+        promised = projected(first_batches(epoch, max(whole.steps // 5, 3)), whole.samples, in_lockstep=False)
+        trial.slowed_epoch_seconds = whole.seconds if whole.seconds > SLOWS_LATER * promised.seconds else None
     return trial
 
 

@@ -25,10 +25,8 @@ def dry_run(job: Job, command: Command) -> tuple[list[RenderableType], dict[str,
             }
             for cell in plan.cells
         ]
-    keys = ("name", "loader", "dataset", "batch_size", "num_workers", "ranks", "nodes", "cpus", "gpus")
-    grid = Table(
-        "cell", "loader", "data", "batch", "workers", *keys[5:7], "CPUs", "GPUs", box=box.SIMPLE_HEAD, show_edge=False
-    )
+    keys = ("name", "nodes", "cpus", "gpus")
+    grid = Table("cell", "nodes", "CPUs", "GPUs", box=box.SIMPLE_HEAD, show_edge=False)
     for cell in cells:
         grid.add_row(*(Text(printable(str(cell[key]))) for key in keys))
 

@@ -44,8 +44,8 @@ def pace(job: Job, cells: list[Cell], samples: dict[str, int], at_once: int, is_
         most = max(job.time_budget, first_round)
         least = min(_START_SECONDS + (turns + 2 * (LEAST_REPEATS - 1)) * trial_seconds, most)
         words = (
-            f"It ends when the answer is clear, after about {duration(least)} at the least and {duration(most)} at "
-            f"the most"
+            f"It ends when the answer is clear: in about {duration(least)} if that is soon, and {duration(most)} at "
+            f"most"
         )
         if first_round > job.time_budget:
             words = (

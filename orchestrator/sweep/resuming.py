@@ -11,6 +11,7 @@ from feedbench.actors.contracts.record import RunRecord, load_run
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.metrics.versions import versions
 from feedbench.analysis.text import listed
+from feedbench.orchestrator.cluster import connection
 from feedbench.orchestrator.config.paths import in_job_copy
 from feedbench.orchestrator.plan.plan import Plan
 from feedbench.orchestrator.sweep import run_folder
@@ -31,7 +32,8 @@ def resume_command(words: Sequence[str]) -> str:
 
 def variables_to_resume() -> list[str]:
     """Their names alone. The command does not carry them, and without them it may reach another store."""
-    return sorted(filter(_NEEDED_AGAIN.fullmatch, os.environ))
+    ours = connection.STAY_ON_THIS_MACHINE if connection.is_embedded() else {}
+    return sorted(filter(_NEEDED_AGAIN.fullmatch, os.environ.keys() - ours.keys()))
 
 
 def run_to_resume(plan: Plan, output_dir: str) -> RunRecord:

@@ -127,7 +127,13 @@ class Run:
                 if self._total
                 else count(len(self.trials), "trial")
             )
-            say(f"Resuming {self.folder}: {done} are done.")
+            say(f"Resuming {self.folder}: {done} {'is' if done == '1 trial' else 'are'} done.")
+            judging = {
+                name: getattr(plan.job, name) for name in ("min_shuffle_score", "stored_shuffled", "time_budget")
+            }
+            self.record = earlier.model_copy(update={"job": earlier.job | judging})
+            if self.record != earlier:
+                run_folder.save_run(self.folder, self.record)
 
     def _repeats_done(self) -> int:
         return sum(not trial.probe for trial in self.trials)
@@ -184,7 +190,8 @@ class Run:
                     break
 
     def measure(self, stack: ExitStack, began: float) -> None:
-        say(self.plan.pace.in_words)
+        if not self.record:
+            say(self.plan.pace.in_words)
         stack.enter_context(connection.connect())
         from feedbench.actors.runtime.trial_task import SweepContext
         from feedbench.orchestrator.cluster.node_pool import NodePool

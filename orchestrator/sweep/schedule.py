@@ -105,6 +105,8 @@ class Scheduler:
 
     def _kept_for_probes(self, contests: list[Contest]) -> float:
         """An audit is quicker than an epoch by an unknown factor, so time is kept for it unless it is hopeless."""
+        if any(contest.winner and len(contest.winner.rates) < race.LEAST_REPEATS for contest in contests[:1]):
+            return 0
         most = _PROBES_SHARE * self._job.time_budget
         audits = [
             2 + (each.figures["startup_sec"] or 0) + 1.2 * (each.figures["epoch_seconds"] or 0)

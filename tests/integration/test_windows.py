@@ -66,6 +66,8 @@ def test_a_gain_from_the_settings_is_not_put_down_to_the_format(data_dir):
     assert (advice.loader, "keep your files" in advice.text, advice.gains["format"]) == ("torch", True, 1)
     assert min(advice.gains["settings"], advice.gains["transform"]) > 1.2
     assert len(load_trial(results.folder, f"{advice.cell}-r0").ranks[0].epochs) > 2
+    rejudged = feedbench.run(epochs=1, resume=True, stored_shuffled=True, **shape)
+    assert (rejudged.folder, feedbench.report(unfair.folder).run.job["stored_shuffled"]) == (unfair.folder, True)
     again = shlex.split(run_again("run", unfair.run.job, unfair.folder))
     assert feedbench.main(again[1:]) == 0
     assert [cell["name"] for cell in feedbench.report().cells] == [cell["name"] for cell in unfair.cells]

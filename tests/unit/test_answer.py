@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import cell_of, record_of, save_run
+from support import cell_of, epoch_of, rank_of, record_of, save_run
 
 import feedbench
 from benchmarks import simulate
@@ -81,6 +81,31 @@ def test_a_faster_loader_below_the_floor_is_named_with_what_admits_it():
     score = float(re.search(r"--stored-shuffled admits it.*--min-shuffle-score ([\d.]*\d)", advice.text)[1])
     for admitting in ({"stored_shuffled": True}, {"min_shuffle_score": score}):
         assert answer(*cells, **admitting).advice[0].loader == "b"
+
+
+@pytest.mark.parametrize(("late_wait", "winner"), [(0.2, "steady"), (0.02, "late")])
+def test_a_whole_epoch_that_belies_its_windows_sets_the_rate(late_wait, winner):
+    def window(name, rate):
+        return repeats(
+            name, [rate] * 3, epoch={"stopped": "window"}, more={"epochs": 1, "samples": 800, "window_seconds": 1}
+        )
+
+    whole = epoch_of(
+        np.random.default_rng(0).permutation(800).reshape(100, 8), wait=np.repeat([0.02, late_wait], [75, 25]), step=0
+    )
+    audit = record_of(cell_of("late"), 1, batches=100, probe="audit", ranks=[rank_of([whole])])
+    results = answer(window("steady", 200), window("late", 400), [audit])
+    assert (results.advice[0].loader, "slows-later" in results.cells[1]["marks"]) == (winner, winner == "steady")
+    assert results.cells[1]["epoch_seconds"] == pytest.approx(whole.finished[-1])
+
+
+def test_gains_and_places_do_not_take_drift_or_noise_for_speed():
+    files = OURS.model_copy(update={"formats": ["files"]})
+    mine = repeats("my.py:make", [100, 100], rank={"work": THEIRS}, dataset="images")
+    plain = repeats("torch", [110, 110, 220, 220, 220], rank={"work": files}, dataset="images")
+    assert answer(mine, plain, transform="my.py:transform").advice[0].gains["settings"] == pytest.approx(1.1, abs=0.01)
+    cells = answer(repeats("a", [1000, 1001]), repeats("b", [830, 831]), repeats("c", [700, 880])).cells
+    assert [cell["place"] for cell in cells] == sorted(cell["place"] for cell in cells)
 
 
 def test_the_overall_answer_comes_before_the_batch_sizes():
@@ -184,9 +209,11 @@ def test_every_claim_holds_against_the_record(grid, noise, number_of_repeats):
         rf"Use {advice.loader} with {winner['num_workers']} .*?: ([\d,]+) samples/s.*? busy (\d+)%", advice.text
     ).groups()
     assert (_number(rate), int(busy)) == (round(winner["samples_per_sec"]), int(100 - winner["data_stall_pct"]))
-    for times, name in re.findall(r"That is ([\d.]+)x the next, (\w)", advice.text):
-        assert by_name[name] == max((c for c in eligible if c is not winner), key=lambda c: c["samples_per_sec"])
-        assert float(times) == pytest.approx(winner["samples_per_sec"] / by_name[name]["samples_per_sec"], abs=0.006)
+    for times, name in re.findall(r"that is ([\d.]+)x the next, (\w)", advice.text):
+        leads = {
+            c["loader"]: np.log(np.divide(winner["repeats"], c["repeats"])).mean() for c in eligible if c is not winner
+        }
+        assert (name, float(times)) == (min(leads, key=leads.get), pytest.approx(np.exp(leads[name]), rel=0.01))
     for name, share, what in re.findall(
         r"of the fastest, (\w) with \d workers?(?:, and takes (\d+)% less (\w+))?", advice.text
     ):

@@ -7,9 +7,9 @@ from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.analysis.report import commands, table
-from feedbench.analysis.results import Results, shuffle_floor
+from feedbench.analysis.results import Results
 from feedbench.analysis.stats.cells import CellResult
-from feedbench.analysis.stats.ranking import is_below, is_sound
+from feedbench.analysis.stats.ranking import is_sound
 from feedbench.analysis.stats.resources import describe
 from feedbench.analysis.text import count, printable
 
@@ -27,7 +27,7 @@ def _fault(result: CellResult) -> str | None:
 
 def _charted(results: Results) -> list[dict[str, Any]]:
     kinds = {result.typical.hardware for result in results.results if result.rates}
-    overall = {advice.cell for advice in results.advice if advice.overall}
+    overall = {each.cell: "recommended" + ("" if each.sure else " for now") for each in results.advice if each.overall}
     return [
         {
             "name": result.cell.name,
@@ -42,14 +42,8 @@ def _charted(results: Results) -> list[dict[str, Any]]:
             "stall": result.figures["data_stall_pct"],
             "shuffle": result.shuffle_score,
             "fault": _fault(result),
-            "marks": [mark for mark in result.marks if mark in table.MARKS and mark != "missing"]
-            + (
-                ["below the shuffle floor"]
-                if is_below(result.shuffle_score, shuffle_floor(results.run, result.cell.dataset))
-                else []
-            ),
-            "recommended": result.recommended
-            and ("recommended" if result.cell.name in overall else "best at its batch size"),
+            "marks": [mark for mark in result.marks if mark in table.MARKS and mark != "missing"],
+            "recommended": result.recommended and overall.get(result.cell.name, "best at its batch size"),
             "stepMs": [] if result.error else [float(f"{value:.4g}") for value in result.typical.step_ms],
             "overTime": result.typical.over_time,
             "diagnosis": result.diagnosis and result.diagnosis.message,

@@ -141,7 +141,7 @@ function drawCharts() {
 
   const timed = shown.filter((cell) => cell.rate);
   byId("cell").replaceChildren(...timed.map((cell) => new Option(cell.name, cells.indexOf(cell))));
-  byId("cell").value = cells.indexOf(timed.find((cell) => cell.recommended === "recommended") ?? timed[0]);
+  byId("cell").value = cells.indexOf(timed.find((cell) => String(cell.recommended).startsWith("recommended")) ?? timed[0]);
   drawCell();
 }
 
