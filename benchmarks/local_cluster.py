@@ -20,10 +20,19 @@ def free_port():
 
 
 def kill_tree(process):
+    """All at one stroke, as when a machine is lost. They are halted first, or one might fork and leave a survivor."""
+    halted = set()
     with suppress(psutil.Error):
-        for member in [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]:
-            with suppress(psutil.Error):
-                member.kill()
+        root = psutil.Process(process.pid)
+        while running := {root, *root.children(recursive=True)} - halted:
+            halted |= running
+            for member in running:
+                with suppress(psutil.Error):
+                    member.suspend()
+            time.sleep(0.05)  # for a fork that is under way
+    for member in halted:
+        with suppress(psutil.Error):
+            member.kill()
     process.wait()
 
 
