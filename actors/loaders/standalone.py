@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import socket
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -36,6 +37,8 @@ def loader_context(
         raise UsageError("loader_context takes transforms.own(function) or transforms.shared(data) as its pipeline.")
     if torch_threads:
         torch.set_num_threads(torch_threads)
+        if arrow := sys.modules.get("pyarrow"):  # each worker would have a pool as large as the machine
+            arrow.set_cpu_count(torch_threads)
     has_gpu = torch.cuda.is_available()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         if has_gpu:
