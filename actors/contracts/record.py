@@ -103,6 +103,7 @@ class RankEpoch(Frozen):
     worker_batches: list[int] | None  # how many each worker made, where a torch DataLoader was seen
     declared_batches: int | None
     stopped: Stopped
+    batches_before_window: int = 0  # where its rate changed so much that it was begun anew
     fetching: Fetching | None = None
     usage: Usage | None = None
 
@@ -165,6 +166,7 @@ class TrialRecord(Frozen):
     seconds: float
     samples: int
     whole_samples: int | None = None
+    data_bytes: int | None = None
     remote: bool = False  # the data is on an object store
     own_data: bool
     step: Step
@@ -201,6 +203,7 @@ class TrialRecord(Frozen):
             seconds=seconds,
             samples=spec.samples,
             whole_samples=spec.whole_samples,
+            data_bytes=spec.data_bytes,
             remote=bool(spec.data and storage.is_remote(spec.data.folder)),
             own_data=spec.data is None,
             step=spec.step,

@@ -55,6 +55,7 @@ class TrialSpec(TrialSettings):
     max_seconds: float | None = None  # of an epoch, or of all of a quick audit
     cache: Literal["auto", "warm", "cold"] | None = None  # type: ignore[assignment]  # an audit leaves it alone
     count_downloads: bool = False
+    data_bytes: int | None = None  # of the format that a built-in loader reads
     set_up_timeout: float = 900  # --stall-timeout is for the loader: our own work before it gets at least this long
     use_gpu: bool = False
     folder: str  # the driver's working folder

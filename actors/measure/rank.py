@@ -163,7 +163,7 @@ class Rank:
         dtype, shape = self.loop.layout or (None, [])
         work = Work(used_transform=self.used_transform(), formats=sorted(ctx.formats_read), dtype=dtype, shape=shape)
         transform_seconds = None
-        if spec.cache and not spec.repeat and not ctx.rank:
+        if spec.cache and (settled is False or not spec.repeat) and not ctx.rank:
             with suppress(Exception):  # a user's transform may be made for their loader's samples, not for ours
                 transform_seconds = _time_transform(spec.data, ctx.pipeline)
         record = RankRecord(
@@ -209,6 +209,7 @@ class Rank:
         window = Window(seconds, self.ctx.num_workers, head_start, self.counters, self.peers.arrive, in_warm_up)
         self.loop.at_end = self.peers.arrive
         if not self._add_epoch(loader, stop=window) or self.spec.whole_samples:
+            self.epochs[0] = self.epochs[0].model_copy(update={"batches_before_window": window.batches_before})
             return window.settled
         is_remote = self.spec.data and storage.is_remote(self.spec.data.folder)  # then only the first epoch counts
         is_over = deadline(0 if is_remote else seconds * (1 - WARM_UP_SHARE))

@@ -12,6 +12,7 @@ _LOOKS = 200  # in a window of the least length
 _LONGEST = 4  # times that length
 _STEADY = 1.10  # the most that the rates of a window's two halves may differ by
 _FALLING = 1.03  # and the most that is let pass where it falls, as when a queue has run dry, until time is up
+_CHANGING, _MOST_RESTARTS = 1.25, 5  # halves that still differ by so much at the longest begin the window anew
 _PAUSES = 8  # a window spans so many of the loader's longest, since queues and downloads deliver in bursts
 _LEAST_BATCHES = 8
 
@@ -35,11 +36,14 @@ class Window:
     ) -> None:
         self._seconds, self._workers, self._counters, self._now = seconds, workers, counters, now
         self._all_have_arrived = all_have_arrived
-        self._in_warm_up: Callable[[int], object] | None = in_warm_up
-        self._began, self._next_look = now() - head_start, 0.0
-        self._times, self._samples = list[float](), list[int]()
-        self._longest_pause = 0.0
+        self._in_warm_up, self._next_look, self._restarts = in_warm_up, 0.0, 0
         self.settled: bool | None = None  # None until this rank has seen enough
+        self._begin(now() - head_start, 0)
+
+    def _begin(self, began: float, batches: int) -> None:
+        self._began, self.batches_before = began, batches
+        self._times, self._samples = list[float](), list[int]()
+        self._longest_pause, self._has_told = 0.0, False
 
     def __call__(self) -> bool:
         if (now := self._now()) < self._next_look:
@@ -50,24 +54,34 @@ class Window:
         self._times.append(now)
         self._samples.append(self._counters[SAMPLES])
         elapsed, batches = now - self._times[0], self._counters[MARKS] // 2
-        if self._in_warm_up and elapsed >= self._seconds * WARM_UP_SHARE / 2:
+        if not self._has_told and elapsed >= self._seconds * WARM_UP_SHARE / 2:
+            self._has_told = True
             self._in_warm_up(batches)
-            self._in_warm_up = None
-        if self.settled is None and elapsed >= self._seconds and batches >= _LEAST_BATCHES:
-            fall = self._fall() if elapsed >= _PAUSES * self._longest_pause else 0
-            steady = 1 / _STEADY <= fall <= _STEADY
-            is_overdue = elapsed >= _LONGEST * self._seconds and batches >= 4 * self._workers
-            if is_overdue or (steady and fall <= _FALLING and elapsed >= _PAUSES * (self._times[0] - self._began)):
-                self.settled = steady
+        if self.settled is None and elapsed >= self._seconds and batches - self.batches_before >= _LEAST_BATCHES:
+            self._judge(elapsed, batches)
         return self.settled is not None and self._all_have_arrived()
 
+    def _judge(self, elapsed: float, batches: int) -> None:
+        fall = self._fall()
+        steady = elapsed >= _PAUSES * self._longest_pause and 1 / _STEADY <= fall <= _STEADY
+        if steady and fall <= _FALLING and elapsed >= _PAUSES * (self._times[0] - self._began):
+            self.settled = True
+        elif elapsed >= _LONGEST * self._seconds and batches - self.batches_before >= 4 * self._workers:
+            if 1 / _CHANGING <= fall <= _CHANGING or self._restarts == _MOST_RESTARTS:
+                self.settled = steady
+            else:  # all of it was warm-up, as when the first batches download every shard
+                self._restarts += 1
+                self._begin(self._times[-1], batches)
+
     def _fall(self) -> float:
-        """The rate in the first half after the warm-up, over that in the second."""
+        """The rate in the first half after the warm-up, over that in the second. 0 if a pause fills either."""
         times, samples = self._times, self._samples
         shares = WARM_UP_SHARE, (1 + WARM_UP_SHARE) / 2
         start, middle = (bisect_left(times, times[0] + share * (times[-1] - times[0])) for share in shares)
+        if not times[start] < times[middle] < times[-1] or samples[-1] == samples[middle]:
+            return 0
         first, second = ((samples[b] - samples[a]) / (times[b] - times[a]) for a, b in ((start, middle), (middle, -1)))
-        return first / second if second else 0
+        return first / second
 
 
 def deadline(seconds: float) -> Callable[[], bool]:

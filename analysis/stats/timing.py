@@ -66,6 +66,7 @@ def _steady_line(rank: RankEpoch, start: int) -> np.ndarray:
     samples, times = rank.sizes.cumsum(dtype=np.float64), rank.finished
     gaps = np.diff(times)
     after_pauses = 1 + np.flatnonzero(gaps >= max(gaps[start:].max() / 2, 5 * np.median(gaps)))
+    after_pauses = after_pauses[after_pauses > rank.batches_before_window]
     # When a long pause ends the queues are empty, so all that was made has been delivered.
     for first in (*after_pauses[after_pauses >= start][:1], *after_pauses[after_pauses < start][-1:]):
         if times[after_pauses[-1]] - times[first] >= (times[-1] - times[start]) / 2:
@@ -79,7 +80,8 @@ def projected(ranks: list[RankEpoch], samples: int, in_lockstep: bool) -> Timing
     measured, lines, warm_up = timing(ranks, in_lockstep), [], []
     for rank in ranks:
         if len(times := rank.finished) > 2:
-            start = min(times.searchsorted(times[0] + WARM_UP_SHARE * (times[-1] - times[0])), len(times) - 2)
+            began = times[min(rank.batches_before_window, len(times) - 1)]
+            start = min(times.searchsorted(began + WARM_UP_SHARE * (times[-1] - began)), len(times) - 2)
             lines.append(_steady_line(rank, int(start)))
             warm_up.append(int(start) + 1)
     if not lines or measured.samples >= samples:

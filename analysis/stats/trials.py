@@ -1,6 +1,6 @@
 """A trial's record boiled down to its figures, so that the raw ids and times need not be kept."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -154,6 +154,24 @@ def _cpu_seconds(epochs: list[list[RankEpoch]], is_projected: bool) -> float | N
     return seconds or None  # 0 is below one tick
 
 
+def _by_the_bytes(record: TrialRecord, whole: Timing, measured: Timing, fetched_bytes: float | None) -> Timing:
+    """A loader that was still downloading far ahead of what it delivered will not keep that pace.
+
+    Its epoch is taken to be the whole download, and then the transform or the steps, whichever is slower.
+    """
+    first = record.ranks[0]
+    if not (fetched_bytes and record.data_bytes and any(rank.settled is False for rank in record.ranks)):
+        return whole
+    if fetched_bytes / record.data_bytes < 2 * measured.samples / whole.samples:
+        return whole
+    stepping = whole.seconds - whole.stall_seconds
+    transforming = (
+        whole.samples * (first.transform_alone_seconds or 0) / (record.cell.ranks * max(record.cell.num_workers, 1))
+    )
+    seconds = measured.seconds * max(record.data_bytes / fetched_bytes, 1) + max(stepping, transforming)
+    return replace(whole, seconds=seconds, stall_seconds=seconds - stepping) if seconds < whole.seconds else whole
+
+
 def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
     epochs = [list(epoch) for epoch in zip(*(rank.epochs for rank in record.ranks), strict=True)]
     measured = [timing(epoch, record.step.in_lockstep) for epoch in epochs]
@@ -170,6 +188,7 @@ def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
     is_projected = bool(record.whole_samples) or any(rank.stopped == "window" for rank in epochs[0])
     if is_projected:
         whole = projected(epochs[0], samples, record.step.in_lockstep)
+        whole = _by_the_bytes(record, whole, measured[0], over(sum, (usage.fetched_bytes for usage in usages[0])))
         times[0] = after_download(whole, download * samples / record.samples)
     counted = _counted(record)
     figures = trial.figures = _speed(times[counted], _unique_share(trial.audit.epochs[counted]))

@@ -197,6 +197,7 @@ class Plan:
             transform=self.transform,
             decode=not (self.is_audit and built_in),
             count_downloads=bool(data and data.folder.startswith("s3://") and built_in and built_in.uses_botocore),
+            data_bytes=data.bytes_of(built_in.format) if data and built_in else None,
             use_gpu=on_gpu,
             folder=os.getcwd(),
             python_path=references.python_path(),
