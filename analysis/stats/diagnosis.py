@@ -18,7 +18,7 @@ _REMEDIES = {
         "Look for threads or a collate function in the training process, workers on its core, unpinned batches, or "
         "batches that are more work than the first"
     ),
-    "start-up": "Keep workers alive between epochs, shrink the shuffle buffer, or make epochs longer",
+    "start-up": "Make epochs longer, shrink any shuffle buffer, or keep workers alive if they are not",
     "download": "Keep a copy on the node, or use a loader that trains while it downloads",
     "slow rank": "Look at that rank's shards, its node's disk, and what else runs there",
     "reading": "Use faster or nearer storage, or a format that is cheaper to parse",

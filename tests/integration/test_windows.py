@@ -9,6 +9,7 @@ from support import by_function, in_memory, kinds, own
 
 import feedbench
 from feedbench.actors.contracts.record import load_trial
+from feedbench.actors.metrics import page_cache
 from feedbench.analysis.report.commands import run_again
 
 pytestmark = pytest.mark.usefixtures("ray_here")
@@ -40,10 +41,23 @@ def test_the_whole_epochs_audit_unseats_a_winner_that_loses_the_end():
     assert kinds(cells["loses_the_end"]) == {"missing": "fail"}
 
 
-def test_a_cold_cache_holds_for_a_users_own_files_in_every_epoch():
+@pytest.fixture
+def own_files():
     Path("mine").mkdir()
     for number in range(64):
         Path(f"mine/{number}.bin").write_bytes(os.urandom(1 << 17))
+
+
+def test_what_outgrows_memory_is_not_left_cached_for_the_next_trial(own_files, data_dir):
+    usual = {"loader": timed("outgrows_memory"), "num_workers": 0, "repeats": 1, "step": "none"}
+    prepared = feedbench.run(data_dir=data_dir, dataset="text", epochs=1, options={"room": [100, 10**9]}, **usual).cells
+    assert [cell["cache"] for cell in prepared] == ["warm" if in_memory(data_dir) else "cold", "warm"]
+    for room, is_cached in ((10**9, True), (10**6, in_memory("mine"))):
+        feedbench.run(samples=64, time_budget=1, options={"room": room}, **usual)
+        assert page_cache.resident_fraction(["mine/0.bin"]) == is_cached
+
+
+def test_a_cold_cache_holds_for_a_users_own_files_in_every_epoch(own_files):
     shape = {"samples": 64, "epochs": 3, "repeats": 1, "cache": "cold"}
     results = feedbench.run(loader=timed("opens opens_in_c maps reads_nothing"), **shape)
     state = "warm" if in_memory("mine") else "cold"

@@ -11,6 +11,8 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from feedbench.actors.metrics import page_cache
+
 
 class Paced:
     """A batch each `seconds`, on a schedule, after a start of 0.2 s. With `lost`, the epoch's end never comes."""
@@ -68,6 +70,14 @@ def opens_in_c(ctx):
 def maps(ctx):
     mapped = {path: np.memmap(path, mode="r") for path in Path("mine").iterdir()}
     return DataLoader(Files(lambda path: mapped[path].sum()), 8, shuffle=True, num_workers=1, persistent_workers=True)
+
+
+def outgrows_memory(ctx):
+    """Slowly enough for a window to end first, on a machine that seems to have `room` bytes."""
+    page_cache.room = lambda: ctx.options["room"]
+    if ctx.prepared:
+        return [ctx.path("parquet") and np.arange(211)]
+    return DataLoader(Files(lambda path: (path.read_bytes(), time.sleep(0.15))), 1)
 
 
 def reads_nothing(ctx):

@@ -186,3 +186,15 @@ def test_whatever_prepare_accepts_the_loaders_decode(damage):
         assert damage
     else:
         assert decode.decode(bytes(data)).shape[2] == decode.decode(bytes(data), rows=1).shape[2] == 3
+
+
+def test_plain_files_are_written_on_request_and_go_with_their_data_set(data_dir):
+    usual = {"modality": "images", "input": data_dir.parent / "pictures", "shards": 3}
+    assert "files" not in feedbench.prepare(**usual).manifest.formats
+    folder = Path(feedbench.prepare(formats="files", **usual).path("files"))
+    pictures = sorted(folder.glob("*/*.jpg"))
+    assert [path.read_bytes() for path in pictures] == [p.read_bytes() for p in sorted(usual["input"].glob("*/*.png"))]
+    feedbench.prepare(limit=10, **usual)
+    assert not folder.exists()
+    with pytest.raises(feedbench.UsageError, match="files is for images on a local disk"):
+        feedbench.prepare(formats="files")
