@@ -102,8 +102,7 @@ class Answer:
         if winner and self.audit_command and contest.batch_size is None:
             yield (
                 f"No whole epoch of {self._label(winner)} was audited, so missing samples and uneven ranks are "
-                f"unchecked. To check "
-                f"them: `{self.audit_command}`"
+                f"unchecked. To check them: `{self.audit_command}`"
             )
         elif self.audit_command:
             yield "The winner has had no whole epoch's audit"
@@ -115,14 +114,13 @@ class Answer:
             if self._run.job.get("transform") or (winner.typical.work and winner.typical.work.used_transform):
                 yield (
                     f"This run cannot tell whether to switch: {self._label(winner)} delivers {_layout(winner)}, "
-                    f"and the "
+                    "and the "
                     f"built-in loaders {_layout(theirs)}, so their work differs and they are not ranked together"
                 )
             else:
                 yield (
                     f"This run cannot tell whether to switch: {self._label(winner)} does not use feedbench's "
-                    f"transform, "
-                    "and the built-in loaders did, so they are not ranked together"
+                    "transform, and the built-in loaders did, so they are not ranked together"
                 )
             yield (
                 "Give --transform file.py:fn with all that your loader does to a sample, and they will do the same work"
@@ -137,17 +135,18 @@ class Answer:
             yield self._what_would_settle_it(winner)
 
     def _what_would_settle_it(self, winner: CellResult) -> str:
-        times = 3 if len(winner.rates) < 2 else next(filter(self._contest.would_be_sure, _MORE_REPEATS), None)
+        times = next(filter(self._contest.would_be_sure, _MORE_REPEATS), None)
         words = f"If the figures hold, {times} times the repeats would settle it"
-        if not times:
+        if len(winner.rates) < 2:
+            times, words = 3, "It takes repeats to know the noise"
+        elif not times:
             times, words = 8, "At this noise it takes many more repeats, or a quieter machine. To try"
         if repeats := self._run.job.get("repeats"):
-            flags = f"--repeats {times * repeats}"
-        else:
-            spent = sum(trial.seconds + 0.5 for each in self._contest.cells for trial in each.trials)
-            resume = "" if self._run.command == "tune" else " --resume"
-            flags = f"--time-budget {math.ceil((times * spent + 30) / 60)}m{resume}"
-        return f"{words}: {flags}"
+            return f"{words}: --repeats {times * repeats}"
+        if self._run.command == "tune":  # which begins anew
+            return f"{words}: --time-budget {math.ceil(times * self._run.job['time_budget'] / 60)}m"
+        spent = sum(trial.seconds + 0.5 for each in self._contest.cells for trial in each.trials)
+        return f"{words}: --time-budget {math.ceil((times * spent + 30) / 60)}m --resume"
 
     def _use(self, winner: CellResult) -> str:
         text = f"Use {self._named(winner)}{'' if self.sure else ' for now'}: {winner.rate:,.0f} samples/s"
@@ -201,8 +200,7 @@ class Answer:
         elif found.same_format and found.settings and found.format:
             text = (
                 f"On the same transform it is {so_far}{total:.2f}x {self._label(found.users)}: "
-                f"{found.settings:.2f}x from "
-                f"the settings"
+                f"{found.settings:.2f}x from the settings"
             )
             if found.same_format is not found.users and found.same_format is not winner:
                 text += f" of {self._label(found.same_format)}"
@@ -221,7 +219,7 @@ class Answer:
                 yield "To see how much of that needs a new format, prepare with --formats files and add --loader torch"
         if found.transform:
             yield (
-                f"The transform is a matter apart: with feedbench's in place of yours the rate would be "
+                "The transform is a matter apart: with feedbench's in place of yours the rate would be "
                 f"{found.transform:.2f}x. "
                 "Its output may differ from yours, and any loader can take it from feedbench.transforms"
             )
@@ -236,7 +234,7 @@ class Answer:
                 f"but its shuffle score of {score:.2f} is below the floor of {contest.floor:g}"
             )
             yield (
-                f"--stored-shuffled admits it, if your data is stored in random order, and so does "
+                "--stored-shuffled admits it, if your data is stored in random order, and so does "
                 f"--min-shuffle-score {score:g}"
             )
             if self._run.command == "run":

@@ -45,7 +45,7 @@ def pace(job: Job, cells: list[Cell], samples: dict[str, int], at_once: int, is_
         least = min(_START_SECONDS + (turns + 2 * (LEAST_REPEATS - 1)) * trial_seconds, most)
         words = (
             f"It ends when the answer is clear: in about {duration(least)} if that is soon, and {duration(most)} at "
-            f"most"
+            "most"
         )
         if first_round > job.time_budget:
             words = (

@@ -36,9 +36,8 @@ class Live:
         """There is a `total` of trials, or a budget, or in a search with fixed repeats neither."""
         self._pool, self._total, self._budget_left = pool, total, budget_left
         self._seconds: list[float] = []  # of the trials that have ended
-        self._so_far: dict[
-            str, tuple[float, int, float]
-        ] = {}  # a trial's first samples: when, how many, and the rate since
+        # By trial: when its first samples were seen, how many they were, and the rate since.
+        self._so_far: dict[str, tuple[float, int, float]] = {}
         self.specs: dict[str, TrialSpec] = {}  # of the trials under way
         self._first_seen: dict[str, float] = {}
         self._before: dict[str, Report] = {}
