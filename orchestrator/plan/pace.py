@@ -43,10 +43,7 @@ def pace(job: Job, cells: list[Cell], samples: dict[str, int], at_once: int, is_
     else:
         most = max(job.time_budget, first_round)
         least = min(_START_SECONDS + (turns + 2 * (LEAST_REPEATS - 1)) * trial_seconds, most)
-        words = (
-            f"It ends when the answer is clear: in about {duration(least)} if that is soon, and {duration(most)} at "
-            "most"
-        )
+        words = f"It ends when the answer is clear: perhaps in {duration(least)}, and in {duration(most)} at most"
         if first_round > job.time_budget:
             words = (
                 f"One round takes about {duration(first_round)}, more than the --time-budget of "

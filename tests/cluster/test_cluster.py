@@ -354,6 +354,23 @@ def test_every_loader_reads_photos_from_a_far_store_across_two_nodes(cluster, da
     assert {cell["verdict"] for cell in cells} <= {"pass", "warn"}
 
 
+def test_a_window_ends_on_ranks_across_two_nodes(cluster, tmp_path):
+    job = {
+        "loader": own("fast", "timed"),
+        "samples": 10**8,
+        "options": {"samples": 10**8},
+        "batch_size": 50,
+        "ranks": 4,
+    }
+    job |= {"num_workers": 0, "step": "sleep:2", "repeats": 1, "time_budget": 1, "output_dir": str(tmp_path)}
+    Path("job.yaml").write_text(json.dumps(job))
+    finish(on_cluster(cluster, "feedbench", "run", "job.yaml"))
+    assert [(places(r), {rank.epochs[0].stopped for rank in r.ranks}) for r in trials(tmp_path)] == [
+        (set(WORKERS), {"window"})
+    ]
+    assert feedbench.report(tmp_path).cells[0]["epoch_seconds"] > 0.9 * 5000
+
+
 def test_the_doctor_starts_ranks_on_each_node_and_across_them(cluster, project, tmp_path):
     job = cluster.submit("feedbench", "doctor", "--json", "--output-dir", tmp_path / "out", folder=project)
     output = job.communicate(timeout=250)[0]
