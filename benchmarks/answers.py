@@ -1,6 +1,6 @@
 """Is an answer from windows right, and as quick on any size of data?
 
-python -m benchmarks.answers [local delayed sizes demo]
+python -m benchmarks.answers [local delayed decoding sizes demo]
 """
 
 import json
@@ -12,34 +12,41 @@ import time
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+
 import feedbench
 from benchmarks.common import ROOT, WORK, main, pictures, row, tokenizer
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.names import FORMATS
+from feedbench.actors.contracts.record import load_trial
 from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.prepare import sample
 
-
-def _photos():
-    return feedbench.prepare(
-        modality="images", input=pictures(20_000), output_dir="photos", formats=FORMATS, shards=160
-    )
+_SAMPLES = 50_000
+_WAITS = f"{ROOT}/benchmarks/known.py:waits"
 
 
-def _projection(data_dir, loaders):
+def _photos(name, *shape):
+    return feedbench.prepare(modality="images", input=pictures(*shape), output_dir=name, formats=FORMATS, shards=160)
+
+
+def _projection(data_dir, loaders, samples, **settings):
     """Windows of 1.5 s or more, before and after one whole epoch."""
-    usual = {"data_dir": data_dir, "loader": loaders, "num_workers": 1, "step": "none", "repeats": 1}
-    runs = [feedbench.run(**usual, **how).cells for how in ({"time_budget": 1}, {"epochs": 1}, {"time_budget": 1})]
-    for before, whole, after in zip(*runs, strict=True):
+    usual = {"data_dir": data_dir, "loader": loaders, "num_workers": 1, "step": "none", "repeats": 1} | settings
+    runs = [feedbench.run(**usual, **how) for how in ({"time_budget": 1}, {"epochs": 1}, {"time_budget": 1})]
+    for before, whole, after in zip(*(run.cells for run in runs), strict=True):
         errors = [window["epoch_seconds"] / whole["epoch_seconds"] - 1 for window in (before, after)]
-        share = median(window["epochs"][0]["delivered"] / 20_000 for window in (before, after))
-        row(whole["loader"], f"{whole['epoch_seconds']:.1f} s", *(f"{error:+.1%}" for error in errors), f"{share:.0%}")
+        share = median(window["epochs"][0]["delivered"] / samples for window in (before, after))
+        periods = np.diff(load_trial(runs[1].folder, f"{whole['name']}-r0").ranks[0].epochs[0].finished)
+        tenths = [tenth.mean() / periods.mean() - 1 for tenth in np.array_split(periods, 10)[1:-1]]
+        figures = *(f"{error:+.1%}" for error in errors), f"{share:.0%}", f"{min(tenths):+.0%} to {max(tenths):+.0%}"
+        row(whole["loader"], f"{whole['epoch_seconds']:.1f} s", *figures)
 
 
 def local():
-    """20,000 photos, 1 worker: a whole epoch; the error of two windows' projections; the share that a window read"""
-    _photos()
-    _projection("photos", list(BUILT_IN))
+    """1 ms a photo: a whole epoch; two windows' errors; the share that they read; the epoch's own tenths against it"""
+    _photos("small-photos", _SAMPLES, 240, 320)
+    _projection("small-photos", list(BUILT_IN), _SAMPLES, transform=_WAITS)
 
 
 def delayed():
@@ -47,13 +54,20 @@ def delayed():
     sys.path.insert(0, str(ROOT / "tests"))
     from s3_store import PRIVATE, far_away, pointed_at, s3_store, upload
 
-    data, remote = _photos(), {name: spec.format for name, spec in BUILT_IN.items() if not spec.local_only}
-    with tempfile.TemporaryDirectory(dir=WORK) as folder, s3_store(Path(folder)) as store:
+    data = _photos("small-photos", _SAMPLES, 240, 320)
+    remote = {name: spec.format for name, spec in BUILT_IN.items() if not spec.local_only}
+    with tempfile.TemporaryDirectory(dir=WORK) as folder, s3_store(Path(folder), volumes=200) as store:
         for name in set(remote.values()):
             upload(data.path(name), f"{PRIVATE}/photos/images/{name}")
         storage.write(f"{PRIVATE}/photos/images/manifest.json", Path(data.folder, "manifest.json").read_bytes())
         with far_away(store) as port, pointed_at(port):
-            _projection(f"{PRIVATE}/photos", list(remote))
+            _projection(f"{PRIVATE}/photos", list(remote), _SAMPLES, transform=_WAITS)
+
+
+def decoding():
+    """as local, on 20,000 larger photos with the shared transform"""
+    _photos("photos", 20_000)
+    _projection("photos", list(BUILT_IN), 20_000)
 
 
 def _answer(*flags):
@@ -91,4 +105,4 @@ def demo():
 
 
 if __name__ == "__main__":
-    main([local, delayed, sizes, demo])
+    main([local, delayed, decoding, sizes, demo])

@@ -63,6 +63,12 @@ def rows(ctx):
     return DataLoader(dataset, ctx.batch_size, sampler=sampler, num_workers=ctx.num_workers)
 
 
+def waits(sample):
+    """A transform of a fixed time, which the wandering speed of a shared machine does not touch."""
+    time.sleep(0.001)
+    return {"bytes": len(sample["image"])}
+
+
 def dies(ctx):
     if ctx.rank == 1:
         with open("died", "w") as file:

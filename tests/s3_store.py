@@ -47,7 +47,7 @@ def without_credentials(monkeypatch):
 
 
 @contextmanager
-def s3_store(folder):
+def s3_store(folder, volumes=40):
     """SeaweedFS with its files in `folder`, the two buckets, and the AWS variables set. Needs `weed`."""
     keys = {"accessKey": KEY, "secretKey": SECRET}
     owner = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
@@ -57,7 +57,7 @@ def s3_store(folder):
     ports = [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
     server = "weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"
     gateway = "-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}", f"-s3.config={folder}/s3.json"
-    small = "-master.volumeSizeLimitMB=64", "-volume.max=40", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"
+    small = "-master.volumeSizeLimitMB=64", f"-volume.max={volumes}", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"
     with (
         (folder / "log").open("w") as log,
         running(*server, *ports, *gateway, *small, cwd=folder, stderr=log) as process,

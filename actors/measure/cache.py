@@ -13,7 +13,8 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext
 from feedbench.actors.contracts.manifest import entry_of
 from feedbench.actors.metrics import page_cache
-from feedbench.actors.probe.opened_files import MOST_LISTED, OpenedFiles, family, is_data
+from feedbench.actors.metrics.memory import family
+from feedbench.actors.probe.opened_files import MOST_LISTED, OpenedFiles, is_data
 from feedbench.actors.runtime.messages import PHASE, SET_UP_BYTES, Phase, Start
 from feedbench.actors.runtime.process_group import Peers
 

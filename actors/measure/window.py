@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedbench.actors.contracts.record import WARM_UP_SHARE
+from feedbench.actors.metrics.memory import family_heap_bytes
 from feedbench.actors.runtime.messages import MARKS, SAMPLES
 
 _LOOKS = 200  # in a window of the least length
@@ -15,13 +16,15 @@ _FALLING = 1.03  # and the most that is let pass where it falls, as when a queue
 _CHANGING, _MOST_RESTARTS = 1.25, 5  # halves that still differ by so much at the longest begin the window anew
 _PAUSES = 8  # a window spans so many of the loader's longest, since queues and downloads deliver in bursts
 _LEAST_BATCHES = 8
+_GROWING, _MOST_GROWTHS = 1.1, 3  # memory that grew by so much begins it anew, but a leak must not do so forever
 
 
 class Window:
     """Goes on until the rate is steady, on every rank.
 
     A queue holds no more than was made before the first batch, so it flatters the rate only for a few times as long
-    as that took. That head start counts as a pause.
+    as that took. That head start counts as a pause. A loader whose memory still grows is not warm either: a shuffle
+    buffer can pin more of its files for several fillings, and new pages are slow.
     """
 
     def __init__(
@@ -33,10 +36,12 @@ class Window:
         all_have_arrived: Callable[[], bool],
         in_warm_up: Callable[[int], object],
         now: Callable[[], float] = time.perf_counter,
+        memory: Callable[[], int] = family_heap_bytes,
     ) -> None:
         self._seconds, self._workers, self._counters, self._now = seconds, workers, counters, now
         self._all_have_arrived = all_have_arrived
         self._in_warm_up, self._next_look, self._restarts = in_warm_up, 0.0, 0
+        self._memory, self._held, self._growths = memory, 0, 0
         self.settled: bool | None = None  # None until this rank has seen enough
         self._begin(now() - head_start, 0)
 
@@ -57,6 +62,7 @@ class Window:
         if not self._has_told and elapsed >= self._seconds * WARM_UP_SHARE / 2:
             self._has_told = True
             self._in_warm_up(batches)
+            self._held = self._memory()
         if self.settled is None and elapsed >= self._seconds and batches - self.batches_before >= _LEAST_BATCHES:
             self._judge(elapsed, batches)
         return self.settled is not None and self._all_have_arrived()
@@ -72,6 +78,9 @@ class Window:
             else:  # all of it was warm-up, as when the first batches download every shard
                 self._restarts += 1
                 self._begin(self._times[-1], batches)
+        if self.settled and self._growths < _MOST_GROWTHS and self._memory() > _GROWING * self._held:
+            self.settled, self._growths = None, self._growths + 1
+            self._begin(self._times[-1], batches)
 
     def _fall(self) -> float:
         """The rate in the first half after the warm-up, over that in the second. 0 if a pause fills either."""

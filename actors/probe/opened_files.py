@@ -11,6 +11,8 @@ from typing import Any
 
 import psutil
 
+from feedbench.actors.metrics.memory import family
+
 _EVENTS = frozenset(("open", "os.scandir", "os.listdir"))
 _NOT_DATA = tuple(f"{folder}/" for folder in ("/proc", "/sys", "/dev", "/etc", "/usr/lib", sys.prefix, sys.base_prefix))
 _CODE = (".py", ".pyc", ".so", " (deleted)")
@@ -20,10 +22,6 @@ MOST_LISTED = 200_000
 
 def is_data(path: str) -> bool:
     return path.startswith("/") and not path.startswith(_NOT_DATA) and not path.endswith(_CODE) and ".so." not in path
-
-
-def family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
 class OpenedFiles:

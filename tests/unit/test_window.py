@@ -16,10 +16,10 @@ from feedbench.analysis.stats.trials import summarise
 BATCHES = 100_000
 
 
-def through_a_window(periods, workers=2):
+def through_a_window(periods, workers=2, memory=lambda seconds: 100):
     """The projected epoch over the true one, the window's seconds, and whether it settled."""
     times, counters, clock = np.cumsum(periods), [0] * COUNTERS, [0.0]
-    window = Window(4, workers, 0, counters, lambda: True, bool, lambda: clock[0])
+    window = Window(4, workers, 0, counters, lambda: True, bool, lambda: clock[0], lambda: memory(clock[0]))
     for taken, clock[0] in enumerate(times, 1):
         counters[MARKS], counters[SAMPLES] = 2 * taken, taken
         if window():
@@ -36,6 +36,13 @@ def through_a_window(periods, workers=2):
 
 def test_a_steady_loader_gets_the_shortest_window():
     assert through_a_window(np.full(BATCHES, 0.01)) == (pytest.approx(1), pytest.approx(4, abs=0.1), True)
+
+
+def test_a_loader_is_not_warm_while_its_memory_grows():
+    periods = np.where(np.arange(BATCHES) < 500, 0.012, 0.01)
+    assert through_a_window(periods)[0] == pytest.approx(1.2, abs=0.01)
+    assert through_a_window(periods, memory=lambda seconds: 100 + 20 * min(seconds, 6))[0] == pytest.approx(1, abs=0.01)
+    assert through_a_window(periods, memory=lambda seconds: 2**seconds)[1] == pytest.approx(16, abs=0.3)
 
 
 @given(st.integers(1, 300), st.floats(1.2, 4))

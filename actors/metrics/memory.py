@@ -1,0 +1,26 @@
+"""What a process holds in memory apart from files, as Linux tells it. Elsewhere all of it is 0."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def _sizes(pid: int, file: str) -> dict[str, int]:
+    with suppress(OSError):
+        lines = re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{pid}/{file}").read_text(errors="replace"))
+        return {name: 1024 * int(size) for name, size in lines}
+    return {}
+
+
+def heap_bytes(pid: int) -> int:
+    return _sizes(pid, "status").get("RssAnon", 0)
+
+
+def family_heap_bytes() -> int:
+    return sum(heap_bytes(process.pid) for process in family())
