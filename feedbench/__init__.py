@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feedbench.actors.contracts.context import LoaderContext, declare
+    from feedbench.actors.contracts.context import LoaderContext
+    from feedbench.actors.contracts.declaration import declare
     from feedbench.actors.contracts.errors import UsageError
     from feedbench.actors.loaders.arrow_loader.loader import ArrowLoader
     from feedbench.analysis.results import Results
@@ -38,7 +39,7 @@ __all__ = [
 _HOMES = {
     "ArrowLoader": "feedbench.actors.loaders.arrow_loader.loader",
     "LoaderContext": "feedbench.actors.contracts.context",
-    "declare": "feedbench.actors.contracts.context",
+    "declare": "feedbench.actors.contracts.declaration",
     "UsageError": "feedbench.actors.contracts.errors",
     "doctor": "feedbench.orchestrator.doctor.checkup",
     "DeliveryError": "feedbench.orchestrator.testing",

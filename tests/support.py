@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.local_cluster import kill_tree
-from feedbench.actors.contracts.context import Declaration
+from feedbench.actors.contracts.declaration import Declaration
 from feedbench.actors.contracts.job import Job, Step
 from feedbench.actors.contracts.record import (
     Hardware,
@@ -67,6 +67,11 @@ def cli(*arguments, **how):
 
 def kinds(cell):
     return {finding["kind"]: finding["severity"] for finding in cell["findings"]}
+
+
+def causes(cell):
+    assert cell["status"] == "ok", cell["error"]
+    return {finding["cause"] for finding in cell["findings"]}
 
 
 def message(cell, kind):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from feedbench.actors import compat
 
@@ -19,27 +19,110 @@ print(json.dumps([torch.__version__, torch.version.cuda, (kernels or "").split()
 PRELOAD_FOR_OPTIMISER = "torch._dynamo"
 
 
+class Iteration(NamedTuple):
+    """What a DataLoader's iterator was set up with."""
+
+    dataset: Any
+    sampler: Any  # of batches, where it collates
+    collates: bool
+    is_stream: bool
+    persistent: bool
+    queued_batches: int
+    worker_pids: list[int]
+
+
+class Listener(Protocol):
+    def begins(self, iteration: Iteration) -> None:
+        """A pass is first seen."""
+
+    def hands_over(self, dataset: Any, worker: int, number: int, index: Any) -> None:
+        """A worker's batch, the pass's `number`th of that worker, with the sampler's choice for it if known."""
+
+    def worker_ends(self, pid: int) -> None: ...
+
+
+class _Pass:
+    def __init__(self, workers: int) -> None:
+        self.asked: dict[int, Any] = {}  # indices that are with the workers, by task
+        self.handed = [0] * workers
+        self.told: object = None
+
+
 @contextmanager
-def watching_dataloaders(wrap_fetch: Wrapper, on_batch: Callable[[Any, int, int], None]) -> Iterator[None]:
-    """Wraps the making of each batch. `on_batch(dataset, workers, worker)` is told of each that a worker hands over."""
+def watching_dataloaders(wrap_fetch: Wrapper, listener: Listener) -> Iterator[None]:
+    """Wraps the making of each batch, and tells the listener what the iterators do."""
+    this_watch = object()
+
+    def pass_of(iterator: Any, is_new: bool) -> _Pass:
+        if is_new or "_feedbench" not in iterator.__dict__:
+            iterator._feedbench = _Pass(iterator._num_workers)
+        one: _Pass = iterator._feedbench
+        if one.told is not this_watch:
+            one.told = this_watch
+            listener.begins(_iteration(iterator))
+        return one
+
+    def asking(next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def asked(iterator: Any) -> Any:
+            index, facts = next_index(iterator), iterator.__dict__
+            if (task := facts.get("_send_idx")) is not None and "_task_info" in facts:
+                one = pass_of(iterator, is_new=not task)
+                if not iterator._dataset_kind:
+                    one.asked[task] = index
+            elif getattr(facts.get("_feedbench"), "told", None) is not this_watch:
+                pass_of(iterator, is_new=False)
+            return index
+
+        return asked
 
     def noting(process_data: Callable[..., Any]) -> Callable[..., Any]:
         def noted(iterator: Any, data: Any, worker: int, *rest: Any) -> Any:
-            on_batch(iterator._dataset, iterator._num_workers, worker)
+            one, index = pass_of(iterator, is_new=False), None
+            for task in one.asked:
+                if task not in iterator._task_info:
+                    index = one.asked.pop(task)
+                    break
+            listener.hands_over(iterator._dataset, worker, one.handed[worker], index)
+            one.handed[worker] += 1
             return process_data(iterator, data, worker, *rest)
 
         return noted
 
+    def ending(mark: Callable[..., Any]) -> Callable[..., Any]:
+        def ended(iterator: Any, worker: int, *rest: Any, **named: Any) -> Any:
+            listener.worker_ends(iterator._workers[worker].pid)
+            return mark(iterator, worker, *rest, **named)
+
+        return ended
+
     _private("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._process_data")
+    base = _private("torch.utils.data.dataloader:_BaseDataLoaderIter")
     with ExitStack() as stack:
+
+        def wrap(owner: type, name: str, wrapper: Wrapper) -> None:
+            stack.enter_context(compat.replaced("torch", owner, name, wrapper(compat.part_of("torch", owner, name))))
+
         for name in ("_IterableDatasetFetcher", "_MapDatasetFetcher"):
-            fetcher = _private(f"torch.utils.data._utils.fetch:{name}")
-            stack.enter_context(compat.replaced("torch", fetcher, "fetch", wrap_fetch(fetcher.fetch)))
-        for kind in _private("torch.utils.data.dataloader:_BaseDataLoaderIter").__subclasses__():
+            wrap(_private(f"torch.utils.data._utils.fetch:{name}"), "fetch", wrap_fetch)
+        wrap(base, "_next_index", asking)
+        for kind in base.__subclasses__():
             for owner in [kind] if hasattr(kind, "_process_data") else kind.__subclasses__():  # the latter, torchdata's
-                if method := vars(owner).get("_process_data"):
-                    stack.enter_context(compat.replaced("torch", owner, "_process_data", noting(method)))
+                for name, wrapper in (("_process_data", noting), ("_mark_worker_as_unavailable", ending)):
+                    if name in vars(owner):
+                        wrap(owner, name, wrapper)
         yield
+
+
+def _iteration(iterator: Any) -> Iteration:
+    return Iteration(
+        iterator._dataset,
+        iterator._index_sampler,
+        collates=iterator._auto_collation,
+        is_stream=bool(iterator._dataset_kind),
+        persistent=bool(iterator._persistent_workers),
+        queued_batches=iterator._num_workers * getattr(iterator, "_prefetch_factor", 0),
+        worker_pids=[worker.pid for worker in getattr(iterator, "_workers", ()) if hasattr(worker, "pid")],
+    )
 
 
 def tensor_mapper() -> Callable[[Callable[[Any], Any], Any], Any]:

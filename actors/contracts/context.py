@@ -1,8 +1,8 @@
-"""What a loader function is given, and what it may declare in return."""
+"""What a loader function is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from feedbench.actors.contracts import s3
 from feedbench.actors.contracts.errors import UsageError
@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     import torch
 
     from feedbench.transforms import Pipeline
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,8 @@ class LoaderContext:
     def data(self) -> Prepared:
         if not self.prepared:
             raise UsageError(
-                "--samples says that the loader brings its own data, so there is no prepared data to read."
+                "this loader was taken to bring its own data, so there is no prepared data to read. "
+                "Leave --samples out, and name the prepared data with --dataset."
             )
         return self.prepared
 
@@ -58,33 +57,3 @@ class LoaderContext:
         """That folder's shard files, in stored order."""
         self.path(format)
         return self.data.shards(format)
-
-
-@dataclass(frozen=True)
-class Declaration:
-    shuffles: bool | None = None
-    max_missing: int = 0
-    max_duplicates: int = 0
-
-
-_ATTRIBUTE = "_feedbench_declaration"
-_WITHOUT_ATTRIBUTES: list[tuple[object, Declaration]] = []  # lists and generators take none
-
-
-def declare(loader: T, shuffles: bool | None = None, max_missing: int = 0, max_duplicates: int = 0) -> T:
-    """State what a loader means to do in one epoch, over all ranks together. Returns the loader."""
-    if min(max_missing, max_duplicates) < 0:
-        raise ValueError("max_missing and max_duplicates count samples, so neither can be negative")
-    declaration = Declaration(None if shuffles is None else bool(shuffles), int(max_missing), int(max_duplicates))
-    try:
-        setattr(loader, _ATTRIBUTE, declaration)
-    except AttributeError:
-        _WITHOUT_ATTRIBUTES.append((loader, declaration))
-    return loader
-
-
-def declaration_of(loader: object) -> Declaration:
-    for owner in (loader, getattr(loader, "dataset", None)):
-        if isinstance(found := getattr(owner, _ATTRIBUTE, None), Declaration):
-            return found
-    return next((found for owner, found in reversed(_WITHOUT_ATTRIBUTES) if owner is loader), Declaration())

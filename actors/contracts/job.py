@@ -109,7 +109,10 @@ class TrialSettings(Settings):
         str, BeforeValidator(str), Setting("the key, or position in a tuple, of a batch's ids", "KEY", _OWN)
     ] = "id"
     check_resume: Annotated[
-        bool, Setting("stop mid-epoch, save, and restore in a new process, twice", only_for=("audit",))
+        bool, Setting("save at several places, and restore each in new processes", only_for=("audit",))
+    ] = False
+    stored_shuffled: Annotated[
+        bool, Setting("the data is stored in random order, so neighbours in a batch do no harm", tags=("incidental",))
     ] = False
 
 
@@ -142,7 +145,7 @@ class Job(TrialSettings):
     ] = False
     smoke_test: Annotated[bool, Setting("20 batches, 1 epoch, 1 repeat", group=_TRIAL, tags=("unsaved",))] = False
     samples: Annotated[
-        Positive | None, Setting("the loader brings its own data, of N samples", "N", _OWN, ("compared",))
+        Positive | None, Setting("the size of a loader's own data, where that cannot be seen", "N", _OWN, ("compared",))
     ] = None
     transform: Annotated[Function, Setting("in place of the shared one", "file.py:fn", _OWN, ("compared",))] = None
     model: Annotated[Function, Setting("{models}, or file.py:fn", "MODEL", _OWN, ("speed",))] = None
@@ -162,13 +165,12 @@ class Job(TrialSettings):
     resume: Annotated[
         bool, Setting("finish the latest run of this job", tags=("unsaved",), only_for=("run", "audit"))
     ] = False
-    strict: Annotated[bool, Setting("warnings fail too", tags=("incidental",), only_for=("audit",))] = False
+    strict: Annotated[
+        bool, Setting("warnings and checks that could not be made fail too", tags=("incidental",), only_for=("audit",))
+    ] = False
     min_shuffle_score: Annotated[
         float, Field(ge=0, le=1), Setting("the floor on shuffle quality", "X", tags=("incidental", "speed"))
     ] = 0.1
-    stored_shuffled: Annotated[
-        bool, Setting("the data is stored in random order, so the floor does not apply", tags=("incidental", "speed"))
-    ] = False
 
     @model_validator(mode="before")
     @classmethod

@@ -2,42 +2,27 @@
 
 import io
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import orjson
-from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
+from pydantic import Field
 
 from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.arrays import Array
 from feedbench.actors.contracts.base import Frozen
-from feedbench.actors.contracts.context import Declaration
+from feedbench.actors.contracts.declaration import Declaration
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Step
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.names import TINY_MODEL
+from feedbench.actors.contracts.observed import Delivered, Help, Inside, Memory, Reread, Resume, Setup
 from feedbench.actors.contracts.trial import Cell, Probe, TrialSpec, trial_name
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 RUN_FILE = "run.json"
 
-Stopped = Literal["drained", "max_batches", "deadline", "window", "endless"]
 WARM_UP_SHARE = 1 / 3  # of the time from a window's first batch to its last
-
-
-def _stash(array: np.ndarray, info: SerializationInfo) -> tuple[str, int, int]:
-    assert info.context is not None
-    arrays, start = info.context.get(array.dtype.name, ([], 0))
-    arrays.append(array)
-    info.context[array.dtype.name] = arrays, start + len(array)
-    return array.dtype.name, start, start + len(array)
-
-
-def _fetch(value: Any, info: ValidationInfo) -> np.ndarray:
-    return value if isinstance(value, np.ndarray) else (info.context or {})[value[0]][value[1] : value[2]]
-
-
-# In a trial's JSON file an array is [member, start, stop] of the .npz file beside it, which has a member for each type.
-Array = Annotated[np.ndarray, PlainValidator(_fetch), PlainSerializer(_stash)]
 
 
 class GpuSample(Frozen):
@@ -91,21 +76,20 @@ class Fetching(Frozen):
     collate_seconds: float = 0  # the part of `cpu_seconds` that was in `collate_fn`
 
 
-class RankEpoch(Frozen):
-    """One rank's epoch. The arrays but `ids` have an entry for each batch."""
+class RankEpoch(Delivered):
+    """One rank's epoch. These arrays have an entry for each batch."""
 
     started: float  # on the node's own clock
     arrived: Array  # seconds from the start until the batch was there, on the device's clock
     finished: Array  # and until its step had ended
-    sizes: Array
     workers: Array  # the DataLoader worker that made the batch, or -1
-    ids: Array | None  # of all batches, end to end: integers, or strings as UTF-8
     worker_batches: list[int] | None  # how many each worker made, where a torch DataLoader was seen
     declared_batches: int | None
-    stopped: Stopped
     batches_before_window: int = 0  # where its rate changed so much that it was begun anew
     fetching: Fetching | None = None
     usage: Usage | None = None
+    inside: Inside | None = None
+    memory: Memory | None = None
 
 
 class ShardCount(Frozen):
@@ -136,18 +120,17 @@ class RankRecord(Frozen):
     work: Work | None = None
     settled: bool | None = None  # whether the rate had, by the end of a window
     shards: ShardCount | None = None
+    setup: Setup | None = None
+    id_key: str = "id"
+    reread: Reread | None = None
+    help: Help | None = None
+    shared_files: list[str] = Field(default_factory=list)  # open in the rank, and their offset was moved by its workers
+    built_bytes: int | None = None  # that importing and building the loader added to the rank's heap
     cache: str | None = None  # warm or cold, where that was brought about
     resident_fraction: float | None = None  # of the data, in the page cache before an epoch
     step_alone_seconds: float | None = None  # the step on a replayed batch
     transform_alone_seconds: float | None = None  # the shared transform on one sample
     epochs: list[RankEpoch]
-
-
-class Resume(Frozen):
-    """An epoch in three legs, each in new processes: the ids of each leg, by rank."""
-
-    legs: list[list[Array]]
-    not_offered: str | None = None
 
 
 class NodeRecord(Frozen):
@@ -165,6 +148,8 @@ class TrialRecord(Frozen):
     timestamp: str
     seconds: float
     samples: int
+    samples_are_known: bool = True  # or else that is a guess, or 0
+    stored_shuffled: bool = False
     whole_samples: int | None = None
     data_bytes: int | None = None
     remote: bool = False  # the data is on an object store
@@ -202,6 +187,8 @@ class TrialRecord(Frozen):
             timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
             seconds=seconds,
             samples=spec.samples,
+            samples_are_known=spec.samples_are_known,
+            stored_shuffled=spec.stored_shuffled or bool(spec.data and spec.data.manifest.built_in_sample),
             whole_samples=spec.whole_samples,
             data_bytes=spec.data_bytes,
             remote=bool(spec.data and storage.is_remote(spec.data.folder)),

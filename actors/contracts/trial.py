@@ -5,6 +5,7 @@ from typing import Any, Literal
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.job import TrialSettings
 from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.observed import Depth
 from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.secrets import redact, secrets_in
 
@@ -47,6 +48,8 @@ class TrialSpec(TrialSettings):
     loader: Reference
     data: Prepared | None
     samples: int
+    samples_are_known: bool = True  # or else that is a guess, or 0
+    depth: Depth = "timed"
     whole_samples: int | None = None  # where `data` is only the first shards of the data set
     model: Reference | None = None
     needs_real_batch: bool = False  # to warm the model, where we cannot make up a batch of the right shape

@@ -58,7 +58,7 @@ class TrialCache:
             return
         self._counters[PHASE] = Phase.CACHING
         self._files = _prepared_files(ctx) if self._is_first_here else []
-        whole = (self._spec.whole_samples or self._spec.samples) / self._spec.samples
+        whole = self._spec.whole_samples / self._spec.samples if self._spec.whole_samples else 1
         is_too_large = self._peers.meet(page_cache.total_bytes(self._files) * whole > page_cache.room())
         if self._asked == "cold" or (self._asked == "auto" and is_too_large):
             self.state = "cold"

@@ -1,5 +1,6 @@
 """The timed loop. It drains the iterator, adds no prefetching, and does not trust len()."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -8,27 +9,31 @@ from typing import Any
 
 import numpy as np
 
-from feedbench.actors.contracts.record import RankEpoch, Stopped
+from feedbench.actors.contracts.observed import UNBOUNDED_SECONDS, Stopped
+from feedbench.actors.contracts.record import RankEpoch
 from feedbench.actors.measure.steps import NoStep
-from feedbench.actors.probe.batches import IdLog, largest_array
-from feedbench.actors.probe.dataloader import WorkerWatch
+from feedbench.actors.probe.batches import largest_array
+from feedbench.actors.probe.probe import Probe
+from feedbench.actors.probe.setup import length_of
 from feedbench.actors.runtime.messages import COUNTERS, MARKS, SAMPLES, WAITED_MICROSECONDS
 
 
-def set_epoch(loader: Any, epoch: int) -> None:
+def epoch_owner(loader: Any) -> tuple[Any, Any]:
+    """Which of a loader, its sampler and its data set is told the epoch, by name; or two Nones."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     samplers = getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
-    for owner in (loader, *samplers, getattr(loader, "dataset", None)):
-        if callable(method := getattr(owner, "set_epoch", None)):
-            method(epoch)
-            return
+    owners = (
+        ("loader", loader),
+        *(("sampler", each) for each in samplers),
+        ("dataset", getattr(loader, "dataset", None)),
+    )
+    return next((each for each in owners if callable(getattr(each[1], "set_epoch", None))), (None, None))
 
 
-def declared_batches(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except Exception:  # a len() that raises is one that is not offered
-        return None
+def set_epoch(loader: Any, epoch: int) -> None:
+    name, owner = epoch_owner(loader)
+    if name:
+        owner.set_epoch(epoch)
 
 
 def _layout(batch: Any) -> tuple[str | None, list[int]]:
@@ -40,10 +45,9 @@ def _layout(batch: Any) -> tuple[str | None, list[int]]:
 
 @dataclass
 class Loop:
-    id_key: str
-    samples: int
+    probe: Probe
+    samples: int | None
     step: NoStep = field(default_factory=NoStep)
-    watch: WorkerWatch = field(default_factory=WorkerWatch)
     counters: Any = field(default_factory=lambda: [0] * COUNTERS)  # which the fork server reads
     at_end: Callable[[], object] = bool  # of an epoch, before the rank waits for the others' last steps
     layout: tuple[str | None, list[int]] | None = None  # the type and shape of a sample, in the first batch
@@ -57,14 +61,14 @@ class Loop:
         stopped_by: Stopped = "deadline",
     ) -> RankEpoch:
         """Run epoch `number`, or with None whichever the loader is at. `after_step` may return True to stop it."""
-        step, watch, counters, mark = self.step, self.watch, self.counters, self.step.clock.mark
-        log, workers = IdLog(self.id_key), list[int]()
+        step, probe, counters, mark = self.step, self.probe, self.counters, self.step.clock.mark
+        watch, workers = probe.watch, list[int]()
         stopped: Stopped = "drained"
         # No rank of a loader that ends delivers the whole data set several times over.
-        endless = float("inf") if max_batches else 4 * self.samples + 1000
+        endless = math.inf if max_batches or (after_step and not self.samples) else 0
         delivered = batches = 0
-        watch.reset()
-        with step.epoch(), watch.watching():
+        with step.epoch(), probe.epoch(loader):
+            log = probe.ids
             started, marks = time.time(), [mark()]
             if number is not None:
                 set_epoch(loader, number)
@@ -78,6 +82,8 @@ class Loop:
                 counters[MARKS] += 1
                 delivered += (size := log.add(batch))
                 counters[SAMPLES] += size
+                if probe.looks_at_contents:
+                    probe.look_at(batch, size)
                 # For the live figures only. A GPU's marks cannot be read yet, so there it is the host's wait.
                 counters[WAITED_MICROSECONDS] += int(1e6 * ((arrived if on_host else now()) - asked))
                 if take_step:
@@ -97,19 +103,24 @@ class Loop:
                     stopped = "max_batches"
                     break
                 if delivered > endless or batches > endless:
-                    stopped = "endless"
-                    break
+                    if length := self.samples or probe.length(max(log.sizes)):
+                        endless = 4 * length + 1000
+                    if max(delivered, batches) > endless > 0:
+                        stopped = "endless"
+                        break
+                    if not length and time.time() > started + UNBOUNDED_SECONDS:
+                        stopped = "unbounded"
+                        break
             self.at_end()
         seconds = step.clock.seconds(marks)
         return RankEpoch(
             started=started,
             arrived=seconds[0::2],
             finished=seconds[1::2],
-            sizes=np.array(log.sizes, np.int32),
             workers=np.array(workers, np.int16),
-            ids=log.ids(),
             worker_batches=watch.made or None,
-            declared_batches=declared_batches(loader),
+            declared_batches=length_of(loader),
             stopped=stopped,
             fetching=watch.fetching(),
+            **probe.notes(stopped == "drained"),
         )

@@ -20,42 +20,53 @@ import torch
 
 from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
-from feedbench.actors.contracts.context import LoaderContext, declaration_of
+from feedbench.actors.contracts.context import LoaderContext
+from feedbench.actors.contracts.declaration import declaration_of
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.record import WARM_UP_SHARE, RankEpoch, RankRecord, Work
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.loaders.common import unchanged
+from feedbench.actors.measure.afterwards import BATCHES_TO_TELL_ORDERS, afterwards, file_offsets
 from feedbench.actors.measure.cache import TrialCache
 from feedbench.actors.measure.loop import Loop, set_epoch
+from feedbench.actors.measure.saving import Saver
 from feedbench.actors.measure.steps import make_step
 from feedbench.actors.measure.window import Window, deadline, while_it_can_finish
 from feedbench.actors.metrics import page_cache
 from feedbench.actors.metrics.downloads import Downloads
 from feedbench.actors.metrics.host import TrialProcesses
+from feedbench.actors.metrics.memory import heap_bytes
 from feedbench.actors.modalities.pipeline import IdsOnly, Pipeline, UserPipeline, columns_of, rows_of
+from feedbench.actors.probe import generators
+from feedbench.actors.probe.probe import Probe
 from feedbench.actors.probe.shard_count import count_shards
 from feedbench.actors.probe.transform_use import notice_use
 from feedbench.actors.runtime import process_group
 from feedbench.actors.runtime.messages import (
+    ASKED_FOR_DATA,
+    ASKED_FOR_TRANSFORM,
     EPOCH,
     PHASE,
     SAMPLES,
     USES_RAY,
+    Asked,
     Measured,
     Phase,
-    ResumeSegment,
+    Saved,
     Start,
 )
 
 _PROFILE_SKIPS, _PROFILE_KEEPS = 2, 5
 _ALONE_SECONDS = 3
 _MOST_SMALL_EPOCHS = 100
-_BATCHES_TO_TELL_ORDERS = 8
+_ASKING = {"data": ASKED_FOR_DATA, "transform": ASKED_FOR_TRANSFORM, "pipeline": ASKED_FOR_TRANSFORM}
 
 
 def run_rank(start: Start, counters: Any) -> Any:
     rank = Rank(start, counters)
-    stages = {"sample": rank.sample, "measure": rank.measure, "resume": rank.resume, "alone": rank.alone}
+    stages = {stage.__name__: stage for stage in (rank.sample, rank.measure, rank.unbroken, rank.restore, rank.alone)}
+    if start.purpose == "ask":
+        return rank.ask()
     result = stages[start.purpose]()
     rank.meet()  # none may leave while another still reads from it, as Ray Data's ranks do from the first
     return result
@@ -67,7 +78,7 @@ def pipeline_for(spec: TrialSpec) -> Pipeline:
     if not spec.data:
         return Pipeline()
     if not spec.decode:
-        return IdsOnly()
+        return IdsOnly("label" in spec.data.manifest.kind.fields)
     return modalities.shared_pipeline(spec.data, spec.seq_len)
 
 
@@ -84,8 +95,10 @@ class Rank:
         if start.cpus_reserved:
             threading.Thread(target=_notice_ray, args=(counters,), daemon=True).start()
         device, self.peers = process_group.join_group(start)
+        self.seed = (spec.seed + start.rank) % (1 << 32)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed((spec.seed + start.rank) % (1 << 32))
+            seed(self.seed)
+        self.as_seeded, self.heap_before = generators.states(generators.generators()), heap_bytes(os.getpid())
 
         counters[PHASE] = Phase.IMPORTING
         asked = {"measure": spec.cache, "alone": start.given}.get(start.purpose)
@@ -111,7 +124,8 @@ class Rank:
             node_ids=start.node_ids,
             prepared=spec.data,
         )
-        self.loop = Loop(spec.id_key, spec.samples, counters=counters)
+        probe = Probe(spec.id_key, spec.depth, spec.cell.ranks, counters)
+        self.loop = Loop(probe, spec.samples if spec.samples_are_known else None, counters=counters)
         self.epochs, self.traces = list[RankEpoch](), dict[int, bytes]()
         self.downloads: Downloads | None = None
 
@@ -143,12 +157,16 @@ class Rank:
     def measure(self) -> Measured:
         spec, ctx = self.spec, self.ctx
         self.counters[PHASE] = Phase.SETTING_UP
+        imported_bytes = heap_bytes(os.getpid()) - self.heap_before
         self.loop.step = make_step(spec, ctx, self.peers, self.start.given and cloudpickle.loads(self.start.given))
         self.meet()
         self.downloads = Downloads(ctx.scratch) if spec.count_downloads else None
-        began = time.perf_counter()
+        heap, began = heap_bytes(os.getpid()), time.perf_counter()
         loader = self.build()
         build_seconds = time.perf_counter() - began
+        built_bytes = imported_bytes + heap_bytes(os.getpid()) - heap
+        looks_further = spec.depth == "thorough" and not spec.cell.is_built_in
+        offsets, used = (file_offsets(), self._generators_used()) if looks_further else ({}, [])
         has_downloaded = _holds_a_download(ctx)
         self.cache.prepare(ctx)
         settled = None
@@ -166,6 +184,9 @@ class Rank:
         if spec.cache and (settled is False or not spec.repeat) and not ctx.rank:
             with suppress(Exception):  # a user's transform may be made for their loader's samples, not for ours
                 transform_seconds = _time_transform(spec.data, ctx.pipeline)
+        further = {}
+        if looks_further:
+            further = afterwards(loader, self.loop, self.epochs, offsets, seeded=True, used_in_building=used)
         record = RankRecord(
             rank=ctx.rank,
             node=self.start.placement.node,
@@ -175,14 +196,22 @@ class Rank:
             declaration=declaration_of(loader),
             work=work,
             settled=settled,
-            shards=count_shards(self.loop.watch.dataset, ctx.world_size),
+            shards=count_shards(self.loop.probe.watch.dataset, ctx.world_size),
+            setup=self.loop.probe.setup,
+            id_key=spec.id_key,
+            built_bytes=built_bytes,
             cache=self.cache.state,
             resident_fraction=self.cache.resident_fraction,
             step_alone_seconds=self.loop.step.alone_seconds,
             transform_alone_seconds=transform_seconds,
             epochs=self.epochs,
+            **further,
         )
         return Measured(record, self.traces)
+
+    def _generators_used(self) -> list[str]:
+        used = [name for name, now in generators.states(generators.generators()).items() if now != self.as_seeded[name]]
+        return [name for name in used if name != "torch" or torch.initial_seed() == self.seed]
 
     def _add_epoch(self, loader: Any, max_batches: int | None = None, stop: Any = None) -> bool:
         """Returns whether every rank came to its end."""
@@ -225,8 +254,8 @@ class Rank:
             return self._add_epoch(loader, stop=while_it_can_finish(share, end, self.counters))
 
         if whole_epoch():
-            self._add_epoch(loader, _BATCHES_TO_TELL_ORDERS)
-            first, second = (epoch.ids for epoch in self.epochs)
+            self._add_epoch(loader, BATCHES_TO_TELL_ORDERS)
+            first, second = (epoch.indices if epoch.ids is None else epoch.ids for epoch in self.epochs)
             if self.peers.meet(
                 first is not None and second is not None and np.array_equal(first[: len(second)], second)
             ):
@@ -251,22 +280,32 @@ class Rank:
         with torch.profiler.profile(schedule=schedule, on_trace_ready=keep) as profile:
             yield after_step
 
-    def resume(self) -> ResumeSegment:
-        """Restore a state if there is one, take some batches or all, and save the state."""
-        state, batches = self.start.given
-        loader = self.build()
-        if not all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict")):
-            return ResumeSegment(not_offered="the loader has no state_dict() and load_state_dict()")
+    def unbroken(self) -> Saved:
+        return self._saver().unbroken(self.start.given)
+
+    def restore(self) -> Saved:
+        return self._saver().restore(self.start.given)
+
+    def _saver(self) -> Saver:
+        return Saver(self.build(), self.epoch, lambda error: describe(error, self.start))
+
+    def ask(self) -> Asked:
+        """Whether the loader wants prepared data. There is none, so it fails if it does."""
+        counters, failed = self.counters, False
+
+        class Watched(LoaderContext):
+            def __getattribute__(self, name: str) -> Any:
+                if counter := _ASKING.get(name):
+                    counters[counter] = 1
+                return super().__getattribute__(name)
+
+        self.ctx = Watched(**vars(self.ctx))
         try:
-            if state:  # it holds the epoch, and to some loaders set_epoch() would mean starting over
-                loader.load_state_dict(cloudpickle.loads(state))
-        except Exception as error:
-            return ResumeSegment(not_offered=f"load_state_dict() raised {describe(error, self.start)}")
-        ids = self.epoch(loader, None if state else 0, batches).ids
-        try:
-            return ResumeSegment(ids, cloudpickle.dumps(loader.state_dict()) if batches else None)
-        except Exception as error:
-            return ResumeSegment(not_offered=f"state_dict() raised {describe(error, self.start)}")
+            self.epoch(self.build(), 0, 1)
+        except Exception:
+            failed = True
+        length = self.loop.probe.setup and self.loop.probe.setup.length
+        return Asked(bool(counters[ASKED_FOR_DATA]), bool(counters[ASKED_FOR_TRANSFORM]), length or 0, failed)
 
     def alone(self) -> RankEpoch:
         """The loader with no step, for a few seconds."""
@@ -274,7 +313,7 @@ class Rank:
         self.cache.prepare(self.ctx)
         self.cache.before_epoch()
         epoch = self.epoch(loader, 0, self.spec.max_batches, deadline(_ALONE_SECONDS))
-        return epoch.model_copy(update={"ids": None})
+        return epoch.model_copy(update={"ids": None, "indices": None, "contents": {}})
 
 
 def _notice_ray(counters: Any) -> None:

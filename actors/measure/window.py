@@ -69,10 +69,12 @@ class Window:
 
     def _judge(self, elapsed: float, batches: int) -> None:
         fall = self._fall()
+        # Over fewer than four bursts, the halves would differ whatever the rate.
+        longest = _LONGEST * min(max(self._seconds, self._longest_pause), _LONGEST * self._seconds)
         steady = elapsed >= _PAUSES * self._longest_pause and 1 / _STEADY <= fall <= _STEADY
         if steady and fall <= _FALLING and elapsed >= _PAUSES * (self._times[0] - self._began):
             self.settled = True
-        elif elapsed >= _LONGEST * self._seconds and batches - self.batches_before >= 4 * self._workers:
+        elif elapsed >= longest and batches - self.batches_before >= 4 * self._workers:
             if 1 / _CHANGING <= fall <= _CHANGING or self._restarts == _MOST_RESTARTS:
                 self.settled = steady
             else:  # all of it was warm-up, as when the first batches download every shard

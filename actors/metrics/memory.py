@@ -24,3 +24,9 @@ def heap_bytes(pid: int) -> int:
 
 def family_heap_bytes() -> int:
     return sum(heap_bytes(process.pid) for process in family())
+
+
+def copied_bytes(worker: int, heap_at_fork: int) -> int:
+    """How much of the heap that it was forked with a worker no longer shares."""
+    sizes = _sizes(worker, "smaps_rollup")
+    return max(min(heap_at_fork - sizes.get("Shared_Dirty", 0), sizes.get("Private_Dirty", 0)), 0)

@@ -50,9 +50,14 @@ class Pipeline:
 
 
 class IdsOnly(Pipeline):
-    """All that `audit` needs. The ids stay an array, since a tensor would cross from its worker in shared memory."""
+    """All that `audit` needs. They stay arrays, since a tensor would cross from its worker in shared memory."""
 
-    fields = frozenset({"id"})
+    def __init__(self, with_labels: bool = False) -> None:
+        self._names = ("id", "label") if with_labels else ("id",)
+        self.fields = frozenset(self._names)
+
+    def transform(self, sample: Sample) -> dict[str, Any]:
+        return {name: int(sample[name]) for name in self._names}
 
     def tensors(self, arrays: Columns) -> dict[str, Any]:
         return arrays

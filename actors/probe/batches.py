@@ -18,6 +18,22 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, Integral | float | str | bytes) or getattr(value, "shape", None) == ()
 
 
+def is_list_of_samples(batch: Any) -> bool:
+    if not _is_sequence(batch):
+        return False
+    return all(map(_is_scalar, batch)) or all(isinstance(item, Mapping) for item in batch)
+
+
+def bytes_in(value: Any, depth: int = 4) -> int:
+    """Of the arrays in a batch, or in a list of samples."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return math.prod([value.size if isinstance(value, np.ndarray) else value.numel(), value.itemsize])
+    parts: Any = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    if not depth or (isinstance(next(iter(parts), None), Integral) and isinstance(value, list)):
+        return 0
+    return sum(bytes_in(part, depth - 1) for part in parts)
+
+
 def size_of(batch: Any) -> int:
     """The samples in a batch that has no ids: the length of its first field that has one."""
     if hasattr(batch, "shape"):
@@ -26,8 +42,8 @@ def size_of(batch: Any) -> int:
         fields = list(batch.values())
     elif not _is_sequence(batch):
         return len(batch) if hasattr(batch, "__len__") and not _is_scalar(batch) else 1
-    elif all(map(_is_scalar, batch)) or all(isinstance(item, Mapping) for item in batch):
-        return len(batch)  # a list of samples
+    elif is_list_of_samples(batch):
+        return len(batch)
     else:
         fields = list(batch)
     sized = [field for field in fields if field is not None and not _is_scalar(field)]
@@ -42,7 +58,7 @@ class IdLog:
         self._key = key
         self._position = int(key) if key.lstrip("-").isdigit() else None
         self._numbers, self._strings = array("q"), list[bytes]()
-        self._complete = True
+        self.complete = True
         self.sizes: list[int] = []
 
     def add(self, batch: Any) -> int:
@@ -57,7 +73,7 @@ class IdLog:
             if self._key != "id":
                 has = f"the keys {', '.join(map(repr, batch))}" if isinstance(batch, Mapping) else "no such field"
                 raise LookupError(f"--id-key is {self._key!r}, and the batch has {has}. In a tuple, give a position")
-            self._complete = False
+            self.complete = False
             size = size_of(batch)
         self.sizes.append(size)
         return size
@@ -96,13 +112,17 @@ class IdLog:
 
     def ids(self) -> np.ndarray | None:
         """None unless every batch had ids."""
-        if not self._complete:
+        if not self.complete:
             return None
         numbers = np.frombuffer(self._numbers, np.int64)
         if self._strings:
             return np.array([*numbers.astype(np.bytes_), *self._strings], np.bytes_)
-        fits = not len(numbers) or 0 <= numbers.min() <= numbers.max() < 1 << 31
-        return numbers.astype(np.int32 if fits else np.int64)
+        return narrowed(numbers)
+
+
+def narrowed(numbers: np.ndarray) -> np.ndarray:
+    fits = not len(numbers) or 0 <= numbers.min() <= numbers.max() < 1 << 31
+    return numbers.astype(np.int32 if fits else np.int64)
 
 
 def largest_array(batch: Any) -> Any:

@@ -25,9 +25,12 @@ from typing import NoReturn
 import psutil
 
 from feedbench.actors.compat import cpython
+from feedbench.actors.metrics import shared_memory
 from feedbench.actors.runtime.messages import (
+    BATCH_BYTES,
     COUNTERS,
     PHASE,
+    QUEUED_BATCHES,
     SET_UP_BYTES,
     Heartbeat,
     Phase,
@@ -40,6 +43,7 @@ from feedbench.actors.runtime.messages import (
 _HEARTBEAT_SECONDS = 0.5
 _GENTLE_SECONDS = 5
 _LOG_BYTES = 32 << 10
+_BATCHES_IN_THE_LOOP = 2  # the last is let go only when the next has come
 
 
 class Child:
@@ -151,7 +155,12 @@ class Child:
         with self._log as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 2 * _LOG_BYTES, 0))  # more, or the cut could leave half a secret
             text = self.start.spec.redact(log.read().decode(errors="replace"))
-            return RankExited(self.start.stage, self.start.rank, text[-_LOG_BYTES:])
+        held = (
+            self.counters[BATCH_BYTES],
+            self.counters[QUEUED_BATCHES] + _BATCHES_IN_THE_LOOP,
+            self.start.placement.local_ranks,
+        )
+        return RankExited(self.start.stage, self.start.rank, text[-_LOG_BYTES:], shared_memory.shortage(text, *held))
 
     def _remove_shared_memory(self) -> None:
         with self._shared_memory as listing:

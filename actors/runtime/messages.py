@@ -4,16 +4,15 @@ A trial is one or more stages, each in fresh processes. Every rank gets a Start 
 Result. Then it gets a Stop and answers with RankExited, once its processes and scratch files are no more.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal
 
-import numpy as np
-
+from feedbench.actors.contracts.observed import Delivered
 from feedbench.actors.contracts.record import RankRecord
 from feedbench.actors.contracts.trial import TrialSpec
 
-Purpose = Literal["sample", "measure", "resume", "alone"]
+Purpose = Literal["sample", "measure", "unbroken", "restore", "alone", "ask"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Phase(IntEnum):
 # The counters that a rank shares with its fork server. A batch is two marks: its arrival, and its step's end.
 # SET_UP_BYTES counts what is read into the page cache or copied into the scratch folder, which can take hours.
 PHASE, EPOCH, MARKS, SAMPLES, WAITED_MICROSECONDS, SET_UP_BYTES, USES_RAY = range(7)
-COUNTERS = 7
+BATCH_BYTES, QUEUED_BATCHES, ASKED_FOR_DATA, ASKED_FOR_TRANSFORM = range(7, COUNTERS := 11)
 
 
 @dataclass(frozen=True)
@@ -74,13 +73,40 @@ class Measured:
     traces: dict[int, bytes]  # by epoch
 
 
-@dataclass
-class ResumeSegment:
-    """A part of an epoch that is stopped and resumed."""
+@dataclass(frozen=True)
+class Asked:
+    """What a loader wanted of feedbench, up to its first batch."""
 
-    ids: np.ndarray | None = None
-    state: bytes | None = None
+    data: bool
+    transform: bool
+    samples: int  # in its own data, or 0 where that is not seen
+    failed: bool
+
+
+@dataclass(frozen=True)
+class ToSave:
+    after: int  # batches, in each of two epochs
+    batches: int  # in this rank's first epoch
+    has_end: bool
+
+
+@dataclass(frozen=True)
+class ToRestore:
+    state: bytes
+    epoch: int | None  # that a sampler or data set is told first, as a training loop would
+    passes: list[tuple[int | None, int | None]]  # each one's epoch, unless it goes on from the state, and most batches
+    save_after: int | None = None
+
+
+@dataclass
+class Saved:
+    """What came in each pass, and the states that were saved on the way."""
+
+    passes: list[Delivered] = field(default_factory=list)
+    states: dict[str, bytes] = field(default_factory=dict)
+    set_epoch_on: str | None = None
     not_offered: str | None = None
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +122,7 @@ class RankExited:
     stage: str
     rank: int
     log: str
+    shortage: str | None = None  # of shared memory, where the log shows one
 
 
 @dataclass(frozen=True)
@@ -103,6 +130,10 @@ class Lost:
     """A node or a fork server is no more."""
 
     cause: str
+
+
+class TrialFailed(Exception):
+    pass
 
 
 Command = Start | Stop

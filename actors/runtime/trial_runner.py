@@ -6,14 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from feedbench.actors.contracts.record import Resume, TrialRecord
-from feedbench.actors.contracts.trial import TrialSpec
+from feedbench.actors.contracts.record import TrialRecord
+from feedbench.actors.contracts.trial import Cell, TrialSpec
 from feedbench.actors.runtime.messages import (
     EPOCH,
     MARKS,
     PHASE,
     SAMPLES,
     SET_UP_BYTES,
+    Asked,
     Command,
     Event,
     Heartbeat,
@@ -25,7 +26,9 @@ from feedbench.actors.runtime.messages import (
     Result,
     Start,
     Stop,
+    TrialFailed,
 )
+from feedbench.actors.runtime.resume_check import check_resume
 
 STALLED = "stalled"
 _IMPORT_SECONDS = 60  # at least, whatever --stall-timeout is
@@ -46,15 +49,11 @@ class RankTransport(Protocol):
     node_ids: tuple[str, ...]
     cpus_reserved: bool
 
-    def placement(self, rank: int) -> RankPlacement: ...
+    def placement(self, rank: int, ranks: int) -> RankPlacement: ...
     def meeting_point(self) -> tuple[str, int] | None: ...
     def send(self, command: Command) -> None: ...
     def receive(self, timeout: float) -> list[Event]: ...
     def tell(self, message: str) -> None: ...
-
-
-class TrialFailed(Exception):
-    pass
 
 
 class NodeLost(TrialFailed):
@@ -92,27 +91,24 @@ class TrialRunner:
             if not any(len(epoch.sizes) for rank in facts["ranks"] for epoch in rank.epochs):
                 raise TrialFailed(_NO_BATCH)
             if spec.check_resume:
-                facts["resume"] = self._resume(min(len(rank.epochs[0].sizes) for rank in facts["ranks"]))
+                facts["resume"] = check_resume(self._stage_as, spec.cell, [rank.epochs[0] for rank in facts["ranks"]])
         except TrialFailed as failure:
             facts = {"error": str(failure), "unfinished": isinstance(failure, NodeLost)}
         if spec.diagnose and "error" not in facts:
             facts["alone"] = self._alone()
         return Outcome(TrialRecord.of(spec, time.perf_counter() - began, log="\n".join(self._logs), **facts), traces)
 
-    def _resume(self, batches: int) -> Resume:
-        """Stop a third of the way in, and again a third further on: some loaders forget that they were restored."""
-        if batches < 3:
-            return Resume(legs=[], not_offered="an epoch has fewer than 3 batches, so it cannot be stopped twice")
-        legs, states = [], [None for _ in self._ranks]
-        for length in (batches // 3, batches // 3, None):
-            results = self._stage("resume", [(state, length) for state in states])
-            if reason := next((segment.not_offered for segment in results if segment.not_offered), None):
-                return Resume(legs=[], not_offered=reason)
-            if any(segment.ids is None for segment in results):
-                return Resume(legs=[], not_offered="the batches have no ids")
-            legs.append([segment.ids for segment in results])
-            states = [segment.state for segment in results]
-        return Resume(legs=legs)
+    def ask(self) -> Asked:
+        try:
+            answers: list[Asked] = self._stage("ask")
+        except TrialFailed:
+            return Asked(data=False, transform=False, samples=0, failed=True)
+        return max(answers, key=lambda each: (each.data, each.transform, each.failed))
+
+    def _stage_as(self, purpose: Purpose, given: list[Any], cell: Cell) -> list[Any]:
+        runner = TrialRunner(self._spec.model_copy(update={"cell": cell}), self._transport)
+        runner._logs = self._logs
+        return runner._stage(purpose, given)
 
     def _alone(self) -> dict[str, Any]:
         """The loader with no step, cold and warm. That only explains the measurement, which stands if it fails."""
@@ -128,7 +124,7 @@ class TrialRunner:
         transport, stage = self._transport, uuid.uuid4().hex[:10]
         meeting_point = transport.meeting_point()
         for rank in self._ranks:
-            place = transport.placement(rank), transport.node_ids, meeting_point
+            place = transport.placement(rank, len(self._ranks)), transport.node_ids, meeting_point
             transport.send(
                 Start(stage, rank, self._spec, purpose, *place, given and given[rank], transport.cpus_reserved)
             )
@@ -140,7 +136,9 @@ class TrialRunner:
                 transport.send(Stop(stage, rank, "now"))
             raise
         failed = any(result.error for result in results.values())
-        self._stop(stage, "with stacks" if stall else "now" if failed else "gently", results)
+        shortage = self._stop(stage, "with stacks" if stall else "now" if failed else "gently", results)
+        if shortage and (failed or stall):
+            raise TrialFailed(shortage)
         if failed:
             errors = [result for result in results.values() if result.error]
             first = min(errors, key=lambda result: any(echo in str(result.error) for echo in _ECHOES))
@@ -189,7 +187,9 @@ class TrialRunner:
                 self._transport.tell(f"{self._spec.cell.name}: {_progress(heartbeats, idle, patience)}.")
         return None
 
-    def _stop(self, stage: str, manner: Any, results: dict[int, Result]) -> None:
+    def _stop(self, stage: str, manner: Any, results: dict[int, Result]) -> str | None:
+        """Returns a shortage of shared memory that any rank met."""
+        shortage = None
         for rank in self._ranks:
             self._transport.send(Stop(stage, rank, manner))
         waiting, deadline = set(self._ranks), time.monotonic() + _STOP_SECONDS
@@ -199,8 +199,10 @@ class TrialRunner:
                     results[event.rank] = event
                 elif isinstance(event, RankExited):
                     waiting.discard(event.rank)
+                    shortage = shortage or event.shortage
                     if event.log.strip():
                         self._logs.append(f"--- rank {event.rank}\n{event.log}")
+        return shortage
 
 
 def _progress(heartbeats: dict[int, Heartbeat], idle: float, patience: float) -> str:

@@ -45,14 +45,14 @@ def free_port(address: str) -> int:
 class _ClusterRanks:
     def __init__(self, spec: TrialSpec, context: SweepContext, slots: list[NodeSlot]) -> None:
         self._name, self._broker, self._reserver, self._slots = spec.name, context.broker, context.reserver, slots
-        self._per_node = spec.cell.ranks // len(slots)
+        self._ranks = spec.cell.ranks
         self.node_ids = tuple(slot.id for slot in slots)
         self.cpus_reserved = False
         self.live: tuple[float, list[Heartbeat]] | None = None
 
-    def placement(self, rank: int) -> RankPlacement:
-        node, local_rank = divmod(rank, self._per_node)
-        return RankPlacement(node, local_rank, self._per_node, self._slots[node].address)
+    def placement(self, rank: int, ranks: int) -> RankPlacement:
+        node, local_rank = divmod(rank, per_node := ranks // len(self._slots))
+        return RankPlacement(node, local_rank, per_node, self._slots[node].address)
 
     def meeting_point(self) -> tuple[str, int] | None:
         if len(self._slots) == 1:
@@ -63,7 +63,7 @@ class _ClusterRanks:
         return first.address, 0
 
     def send(self, command: Command) -> None:
-        placement = self.placement(command.rank)
+        placement = self.placement(command.rank, self._ranks)
         ray.get(self._broker.command.remote(self._name, self.node_ids[placement.node], placement.local_rank, command))
 
     def receive(self, timeout: float) -> list[Event]:

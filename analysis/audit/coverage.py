@@ -1,14 +1,14 @@
-"""Did each sample come once? Duplicates, missing samples and unknown ids, with their likely causes."""
+"""One epoch's count: how many samples came, came again or never came, and which."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from feedbench.actors.contracts.context import Declaration
 from feedbench.actors.contracts.record import RankEpoch
-from feedbench.analysis.audit.findings import Finding
-from feedbench.analysis.audit.ids import Ids, Tally, chunks
+from feedbench.analysis.audit.delivery import Delivery
+from feedbench.analysis.audit.identity import is_whole
+from feedbench.analysis.audit.ids import Tally, chunks
 from feedbench.analysis.text import count, listed
 
 _EXAMPLES = 6  # one more than are shown, so that the list ends in dots when there are more
@@ -24,60 +24,57 @@ class EpochCounts:
     declared_batches: list[int | None] | None
 
 
-@dataclass(frozen=True)
 class Coverage:
-    """One epoch of all ranks. Without ids there is no tally, and only the total can be checked."""
+    """Where samples cannot be told apart there is no tally, and only the total can be checked."""
 
-    number: int
-    ranks: list[RankEpoch]
-    samples: int
-    declared: Declaration
-    ids: Ids | None
-    codes: list[np.ndarray]
-    tally: Tally | None
-
-    @property
-    def delivered(self) -> int:
-        return sum(int(rank.sizes.sum(dtype=np.int64)) for rank in self.ranks)
-
-    @property
-    def whole(self) -> bool:
-        return all(rank.stopped == "drained" for rank in self.ranks)
-
-    @property
-    def unique(self) -> int | None:
-        return min(self.tally.unique, self.samples) if self.tally else None
-
-    @property
-    def duplicates(self) -> int | None:
-        return self.tally.duplicates if self.tally else None
-
-    @property
-    def missing(self) -> int | None:
-        return self.samples - self.unique if self.unique is not None and self.whole else None
+    def __init__(self, delivery: Delivery, number: int) -> None:
+        self.number, self.ranks, self.samples, self.ids = (
+            number,
+            delivery.epochs[number],
+            delivery.samples,
+            delivery.ids,
+        )
+        self._basis, self._is_hidden = delivery.identity.basis, bool(delivery.hidden_because)
+        self.delivered, self.whole = sum(rank.samples for rank in self.ranks), is_whole(self.ranks)
+        self.size = max(int(rank.sizes.max(initial=0)) for rank in self.ranks)
+        self.codes = delivery.codes(number)
+        stand_ins = [rank.inside.stand_ins if rank.inside else None for rank in self.ranks]
+        self.stand_ins = sum(len(places) for places in stand_ins if places is not None)
+        self.nones = sum(rank.inside.nones for rank in self.ranks if rank.inside)
+        self.own_codes = self.codes
+        if self.stand_ins and self._basis == "indices":  # those indices were asked for, and not delivered
+            pairs = zip(self.codes, stand_ins, strict=True)
+            self.own_codes = [codes if places is None else np.delete(codes, places) for codes, places in pairs]
+        self.tally = Tally(self.own_codes, self.ids.span) if self.ids and not delivery.repeats_are_the_datas else None
+        if self.tally:
+            self.unique = min(self.tally.unique, self.samples or self.delivered)
+            self.duplicates = self.tally.duplicates + self.delivered - self.tally.delivered
+        else:
+            self.unique = min(self.delivered, self.samples or self.delivered)
+            self.duplicates = self.delivered - self.unique
+        self.missing = self.samples - self.unique if self.samples and self.whole else 0
 
     def counts(self) -> EpochCounts:
         batches, lengths = [len(rank.sizes) for rank in self.ranks], [rank.declared_batches for rank in self.ranks]
         declared = lengths if lengths.count(None) < len(lengths) else None
-        return EpochCounts(self.delivered, self.unique, self.duplicates, self.missing, batches, declared)
+        if self._is_hidden:
+            return EpochCounts(self.delivered, None, None, None, batches, declared)
+        missing = self.missing if self.samples and self.whole else None
+        return EpochCounts(self.delivered, self.unique, self.duplicates, missing, batches, declared)
 
-    def duplicate_findings(self) -> Iterator[Finding]:
-        if number := self.tally.duplicates if self.tally else max(self.delivered - self.samples, 0):
-            yield self._duplicates(number)
-
-    def missing_findings(self) -> Iterator[Finding]:
-        if self.whole and (number := self.missing if self.tally else max(self.samples - self.delivered, 0)):
-            yield self._missing(number)
-
-    def unknown_findings(self) -> Iterator[Finding]:
-        if self.tally and (len(self.tally.strangers) or self.tally.unique > self.samples):
-            yield self._unknown()
-
-    def _named(self, codes: list[int]) -> str:
+    def named(self, codes: list[int]) -> str:
         assert self.ids
-        return f"id{'s' if len(codes) > 1 else ''} {listed(map(self.ids.name, codes))}"
+        one, several = ("index", "indices") if self._basis == "indices" else ("id", "ids")
+        return f"{several if len(codes) > 1 else one} {listed(map(self.ids.name, codes))}"
 
-    def _sources(self, is_involved: Callable[[np.ndarray], np.ndarray]) -> str:
+    def named_stretch(self, stretch: tuple[int, int]) -> str:
+        assert self.ids
+        return (
+            f"{'indices' if self._basis == 'indices' else 'ids'} "
+            f"{' to '.join(str(self.ids.name(end)) for end in stretch)}"
+        )
+
+    def sources(self, is_involved: Callable[[np.ndarray], np.ndarray]) -> str:
         """The ranks, and their workers, that delivered the samples in question."""
         places = []
         for index, (rank, codes) in enumerate(zip(self.ranks, self.codes, strict=True)):
@@ -92,95 +89,44 @@ class Coverage:
                 )
         return listed(places, 4)
 
-    def _duplicates(self, number: int) -> Finding:
-        tally, ranks = self.tally, len(self.ranks)
-        workers = max(len(rank.worker_batches or ()) for rank in self.ranks)
-        copies = tally.most_copies if tally else round(self.delivered / self.samples)
-        message = f"{count(number, 'sample')} of the {self.delivered:,} in epoch {self.number} came again"
-        if tally:
-            message += (
-                f": {self._named(tally.repeated(_EXAMPLES))}, from {self._sources(lambda c: tally.copies(c) > 1)}"
-            )
-        if number <= self.declared.max_duplicates:
-            return Finding("duplicates", "warn", f"{message}. {_DECLARED}, to give all ranks as many. {_EVEN_OUT}")
-        unsplit = number >= self.delivered // 4
-        by_rank = "Split by rank, with a DistributedSampler or the library's own split by node"
-        by_worker = "Split the data set's __iter__ by torch.utils.data.get_worker_info()"
-        if any(rank.stopped == "endless" for rank in self.ranks):
-            cause = (
-                "The loader does not seem to end, so it was stopped. Give it an epoch's length, or use --max-batches"
-            )
-        elif number < ranks:
-            cause = f"It looks like padding to give all ranks as many. If you mean it, {_declare('duplicates', number)}"
-        elif unsplit and min(ranks, workers) > 1 and copies > max(ranks, workers):
-            cause = f"Every worker of every rank reads the same samples. {by_rank}. {by_worker}"
-        elif unsplit and ranks > 1 and copies <= ranks and not self._repeats_within_a_rank():
-            cause = f"The ranks read the same samples, or shuffle with different seeds before splitting. {by_rank}"
-        elif unsplit and workers > 1 and copies <= workers:
-            cause = f"The workers read the same samples, or shuffle with different seeds before splitting. {by_worker}"
-        else:
-            cause = (
-                "Look for sampling with replacement, or shards that overlap. If you mean it, "
-                f"{_declare('duplicates', number)}"
-            )
-        return Finding("duplicates", "fail", f"{message}{_beyond(self.declared.max_duplicates)}. {cause}.")
+    def what_came_again(self) -> str:
+        tally, said = self.tally, f"{count(self.duplicates, 'sample')} of the {self.delivered:,} in epoch {self.number}"
+        if not tally:
+            return f"{self.delivered:,} samples came in epoch {self.number}, for a data set of {self.samples:,}"
+        if not tally.duplicates:
+            return f"{said} came again"
+        which = ", byte for byte" if self._basis == "contents" else f" ({self.named(tally.repeated(_EXAMPLES))})"
+        return f"{said} came again{which}, from {self.sources(lambda codes: tally.copies(codes) > 1)}"
 
-    def _repeats_within_a_rank(self) -> bool:
-        return bool(self.ids and self.codes and Tally(self.codes[:1], self.ids.span).duplicates)
-
-    def _missing(self, number: int) -> Finding:
-        ranks = len(self.ranks)
-        message = f"{number:,} of {count(self.samples, 'sample')} never came in epoch {self.number}"
+    def what_never_came(self) -> str:
+        said = f"{self.missing:,} of {count(self.samples or 0, 'sample')} never came in epoch {self.number}"
         if self.tally and self.ids and self.ids.known:
-            message += f": {self._named(self.tally.absent(_EXAMPLES))}"
-        message += f". Delivered: {listed((_shares(index, rank) for index, rank in enumerate(self.ranks)), 4)}"
-        if number <= self.declared.max_missing:
-            return Finding(
-                "missing", "warn", f"{message}. {_DECLARED}, to keep batches full or ranks equal. {_EVEN_OUT}"
+            stretch = self.tally.stretch(lambda counts: counts == 0)
+            length = stretch[1] - stretch[0] + 1 if stretch else 0
+            if stretch and self.missing > _EXAMPLES and 0.9 * length <= self.missing:
+                said += f": one run of {self.named_stretch(stretch)}"
+                said += f", but for {length - self.missing:,}" if length > self.missing else ""
+            else:
+                said += f" ({self.named(self.tally.absent(_EXAMPLES))})"
+        return f"{said}. Delivered: {listed((_shares(index, rank) for index, rank in enumerate(self.ranks)), 4)}"
+
+    def what_is_unknown(self) -> str | None:
+        tally, ids = self.tally, self.ids
+        if not (tally and ids and self.samples):
+            return None
+        if len(tally.strangers):
+            examples = self.named(np.unique(tally.strangers[:1000])[:_EXAMPLES].tolist())
+            return (
+                f"{count(len(tally.strangers), 'sample')} in epoch {self.number} lay beyond the {self.samples:,} rows: "
+                f"{examples}, from {self.sources(lambda codes: (codes < 0) | (codes >= ids.span))}"
             )
-        size = max(int(rank.sizes.max(initial=0)) for rank in self.ranks)
-        readers = sum(len(rank.worker_batches or [0]) for rank in self.ranks)
-        if self.duplicates and self.duplicates >= number / 2:
-            cause = "Others came twice in their place: give every rank and worker the same seed before splitting"
-        elif number < ranks:
-            cause = f"It looks like an equal split among the ranks. If you mean it, {_declare('missing', number)}"
-        elif number < size * readers and all((rank.sizes == size).all() for rank in self.ranks):
-            cause = f"Every batch was full, so it looks like drop_last. If you mean it, {_declare('missing', number)}"
-        else:
-            cause = (
-                "Look for shards that no reader gets, a split made twice, or errors that are skipped; and check "
-                "--samples"
-            )
-        return Finding("missing", "fail", f"{message}{_beyond(self.declared.max_missing)}. {cause}.")
-
-    def _unknown(self) -> Finding:
-        assert self.tally and self.ids
-        strangers, span = self.tally.strangers, self.ids.span
-        if len(strangers):
-            examples = self._named(np.unique(strangers[:1000])[:_EXAMPLES].tolist())
-            message = (
-                f"{count(len(strangers), 'sample')} in epoch {self.number} had ids beyond the {self.samples:,} rows: "
-                f"{examples}, from {self._sources(lambda codes: (codes < 0) | (codes >= span))}"
-            )
-        else:
-            message = f"{self.tally.unique:,} distinct ids came in epoch {self.number}, for {self.samples:,} samples"
-        return Finding("unknown_ids", "fail", f"{message}. Check --id-key and --samples, and look for padding rows.")
-
-
-_DECLARED = "The loader declares this"
-_EVEN_OUT = "It does not happen where ranks x batch size divides the number of samples."
-
-
-def _declare(what: str, number: int) -> str:
-    return f"say so with feedbench.declare(loader, max_{what}={number})"
-
-
-def _beyond(declared: int) -> str:
-    return f", where the loader declares at most {declared:,}" if declared else ""
+        if tally.unique > self.samples:
+            return f"{tally.unique:,} different samples came in epoch {self.number}, for a data set of {self.samples:,}"
+        return None
 
 
 def _shares(index: int, rank: RankEpoch) -> str:
-    text = f"{int(rank.sizes.sum(dtype=np.int64)):,} on rank {index}"
+    text = f"{rank.samples:,} on rank {index}"
     if not rank.worker_batches:
         return text
     by_worker = np.bincount(rank.workers + 1, rank.sizes, len(rank.worker_batches) + 1)[1:]

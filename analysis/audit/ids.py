@@ -25,6 +25,14 @@ class Ids:
     span: int  # codes from 0 up to this are taken for samples
 
 
+def as_labels(arrays: list[np.ndarray]) -> Ids:
+    """Where the data set's size is not known, or its samples' contents stand for ids."""
+    has_strings = any(array.dtype.kind == "S" for array in arrays)
+    distinct = np.unique(np.concatenate([np.unique(a.astype(np.bytes_) if has_strings else a) for a in arrays]))
+    is_dense = distinct.dtype.kind == "i" and len(distinct) and int(distinct[-1]) - int(distinct[0]) < 2 * len(distinct)
+    return _labels(distinct, bool(is_dense))
+
+
 def interpret(arrays: list[np.ndarray], samples: int, own_data: bool) -> Ids:
     """Prepared data is numbered from 0. A user's own ids may be anything, so they are taken as labels unless they are
     plainly row numbers: a loader that delivers N distinct ids for N samples is never blamed for what they are."""
@@ -81,9 +89,16 @@ def _interpret_strings(arrays: list[np.ndarray], samples: int, own_data: bool) -
         return labels
     inner = interpret([numbers], samples, own_data)
     keys = dict(zip(inner.codes(numbers).tolist(), range(len(numbers)), strict=True))
+    width = int(np.char.str_len(digits).min())
+
+    def name(code: int) -> Any:
+        if code in keys:
+            return labels.name(keys[code])
+        return repr((prefix + str(inner.name(code)).zfill(width).encode() + suffix).decode(errors="replace"))
+
     return Ids(
         lambda ids: inner.codes(numbers[labels.codes(ids)]),
-        lambda code: labels.name(keys[code]) if code in keys else f"number {inner.name(code)}",
+        name,
         inner.in_stored_order,
         inner.known,
         inner.span,
@@ -122,6 +137,12 @@ class Tally:
     def repeated(self, most: int) -> list[int]:
         found = _first(self._counts, lambda counts: counts > 1, most)
         return found if self._present is None else self._present[found].tolist()
+
+    def stretch(self, test: Callable[[np.ndarray], np.ndarray]) -> tuple[int, int] | None:
+        """The first and the last code whose count passes the test."""
+        if self._present is not None or not (first := _first(self._counts, test, 1)):
+            return None
+        return first[0], self._span - 1 - _first(self._counts[::-1], test, 1)[0]
 
     def absent(self, most: int) -> list[int]:
         if self._present is None:

@@ -98,7 +98,7 @@ class Answer:
         if contest.batch_size is None:
             yield from self._not_eligible()
         if winner and winner.verdict == "unchecked":
-            yield f"The batches of {self._label(winner)} have no ids, so its delivery is unchecked"
+            yield f"The delivery of {self._label(winner)} is unchecked, since {next(iter(winner.unmade.values()))}"
         if winner and self.audit_command and contest.batch_size is None:
             yield (
                 f"No whole epoch of {self._label(winner)} was audited, so missing samples and uneven ranks are "

@@ -6,7 +6,7 @@ from typing import Any
 from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.trial import OWN_DATA, Cell
 
-_OF_DELIVERY = ("samples", "data_dir", "id_key", "shuffle", "drop_last", "seed")
+_OF_DELIVERY = ("samples", "data_dir", "id_key", "shuffle", "drop_last", "seed", "stored_shuffled")
 
 
 def _with_flags(command: str, job: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from feedbench.actors.contracts.trial import OWN_DATA
+from feedbench.analysis.audit.findings import as_warnings
 from feedbench.analysis.health.check import Check
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.cells import CellResult
@@ -195,7 +196,8 @@ def problems(results: Results) -> dict[tuple[str, str, str], list[str]]:
     """The names of the cells with each severity, kind and message, the worst first."""
     said: dict[tuple[str, str, str], list[str]] = {}
     for result in in_reading_order(results):
-        entries: list[tuple[str, str, str]] = [(f.severity, f.kind, f.message) for f in result.findings]
+        findings = result.findings + (as_warnings(result.unmade) if results.run.job.get("strict") else [])
+        entries: list[tuple[str, str, str]] = [(f.severity, f.label, f.message) for f in findings]
         if result.error and "missing" not in result.marks:
             entries = [("failed", "error", result.error)]
         for entry in entries:
@@ -212,11 +214,21 @@ def skipped_checks(results: Results) -> list[str]:
     return [f"not checked for {listed(names, 8)}: {kinds} ({reason})" for (kinds, reason), names in loaders.items()]
 
 
+def _mixture(result: CellResult) -> str:
+    return "; ".join(
+        f"{each.name} {each.share:.1%} (declared {each.declared_share:.1%})"
+        + (f", {each.unique:,}{f' of its {each.samples:,}' if each.samples else ''} samples" if each.unique else "")
+        + (f" {each.times_each:.1f} times each" if each.times_each else "")
+        for each in result.sources
+    )
+
+
 def small_print(results: Results) -> list[str]:
     rows = in_reading_order(results)
     lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in rows)]
     if any(verdict(result) == "partial" for result in rows):
         lines.append("partial: the audit found nothing, but saw no whole epoch")
+    lines += [f"mixture of {result.cell.name}: {_mixture(result)}" for result in rows if result.sources]
     if results.run.command == "audit":
         lines += skipped_checks(results)
     return lines + [f"note: {note}" for note in results.notes]

@@ -7,7 +7,9 @@ from typing import Any
 
 from feedbench.actors.contracts.names import OUR_LOADER
 from feedbench.actors.contracts.trial import Cell
-from feedbench.analysis.audit.findings import Finding, Verdict, verdict_of, worst_of_each_kind
+from feedbench.analysis.audit.audit import is_checked, unmade
+from feedbench.analysis.audit.findings import Finding, Verdict, told_once, verdict_of
+from feedbench.analysis.audit.mixture import Source
 from feedbench.analysis.stats.diagnosis import Diagnosis, diagnose
 from feedbench.analysis.stats.resources import over
 from feedbench.analysis.stats.statistics import interval
@@ -36,6 +38,8 @@ class CellResult:
     findings: list[Finding] = field(default_factory=list)
     shuffle_score: float | None = None
     skipped: dict[str, str] = field(default_factory=dict)  # the checks that no trial made, and why
+    notes: list[str] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)  # of a declared mixture
     probes: list[TrialSummary] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
     marks: list[str] = field(default_factory=list)
@@ -49,6 +53,10 @@ class CellResult:
     @property
     def rate(self) -> float:
         return median(self.rates) if self.rates else 0
+
+    @property
+    def unmade(self) -> dict[str, str]:
+        return unmade(self.skipped)
 
     @property
     def is_ours(self) -> bool:
@@ -70,6 +78,10 @@ class CellResult:
             "findings": [asdict(finding) for finding in self.findings],
             "checks_skipped": list(self.skipped),
             "skipped_because": self.skipped,
+            "notes": self.notes,
+            "samples": typical.audit.samples,
+            "identified_by": typical.audit.identified_by,
+            "mixture": [asdict(source) for source in self.sources] or None,
             "shuffle_score": self.shuffle_score,
             "epochs": [] if self.error else typical.epochs,
             "repeats": self.rates,
@@ -166,14 +178,14 @@ def _result(cell: Cell, trials: list[TrialSummary], probes: list[TrialSummary], 
     result.rates = [trial.rate for trial in trials if trial.rate is not None]
     result.interval = interval(result.rates)
     checked = [*audits, result.typical, *trials]
-    result.findings = worst_of_each_kind([finding for trial in checked for finding in trial.audit.findings])
+    result.findings = told_once([finding for trial in checked for finding in trial.audit.findings])
     result.skipped = {
         kind: reason
         for kind, reason in checked[0].audit.skipped.items()
         if all(kind in trial.audit.skipped for trial in checked)
     }
-    has_ids = all(epoch.unique is not None for trial in trials for epoch in trial.audit.epochs)
-    result.verdict = verdict_of(result.findings, has_ids)
+    result.verdict = verdict_of(result.findings, is_checked(result.skipped))
+    result.notes, result.sources = checked[0].audit.notes, checked[0].audit.sources
     result.shuffle_score = over(median, (trial.audit.shuffle_score for trial in trials))
     marks = {
         "short": any(trial.short_window for trial in trials),

@@ -22,6 +22,7 @@ from feedbench.analysis.stats.timing import (
 )
 
 SLOWS_LATER = 1.1
+_LONG_EPOCH = 100  # windows, where nothing tells its length
 
 
 @dataclass
@@ -92,10 +93,15 @@ def summarise(record: TrialRecord) -> TrialSummary:
         trial.gpu_name = first.gpu_names.get(record.ranks[0].gpu_uuid or "") if record.ranks else None
     if record.error:
         return trial
+    # A user's loader that opened none of the prepared data read its own, though it is ranked with those that did.
+    work = record.ranks[0].work
+    read_its_own = not record.own_data and not record.cell.is_built_in and bool(work and not work.formats)
     trial.audit = audit(
         record.ranks,
-        record.samples,
-        own_data=record.own_data,
+        record.samples if record.samples_are_known and not read_its_own else None,
+        own_data=record.own_data or read_its_own,
+        otherwise=record.samples if read_its_own else None,
+        stored_shuffled=record.stored_shuffled and not read_its_own,
         shuffle=record.shuffle,
         batch_size=record.cell.batch_size,
         resume=record.resume,
@@ -175,7 +181,8 @@ def _by_the_bytes(record: TrialRecord, whole: Timing, measured: Timing, fetched_
 def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
     epochs = [list(epoch) for epoch in zip(*(rank.epochs for rank in record.ranks), strict=True)]
     measured = [timing(epoch, record.step.in_lockstep) for epoch in epochs]
-    samples = record.whole_samples or record.samples
+    scale = record.whole_samples / record.samples if record.whole_samples else 1  # of what is copied first
+    samples = record.whole_samples or trial.audit.samples
     download = max(rank.download_seconds for rank in record.ranks)
     times = [after_download(measured[0], download), *measured[1:]]
     usages = [[rank.usage for rank in epoch if rank.usage] for epoch in epochs]
@@ -187,17 +194,19 @@ def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
     elapsed = sum(t.seconds for t in times)
     is_projected = bool(record.whole_samples) or any(rank.stopped == "window" for rank in epochs[0])
     if is_projected:
-        whole = projected(epochs[0], samples, record.step.in_lockstep)
+        whole = projected(epochs[0], samples or _LONG_EPOCH * measured[0].samples, record.step.in_lockstep)
         whole = _by_the_bytes(record, whole, measured[0], over(sum, (usage.fetched_bytes for usage in usages[0])))
-        times[0] = after_download(whole, download * samples / record.samples)
+        times[0] = after_download(whole, download * scale)
     counted = _counted(record)
     figures = trial.figures = _speed(times[counted], _unique_share(trial.audit.epochs[counted]))
     stall, rows = figures["data_stall_pct"], trial.epochs[counted]
-    build_seconds = max(rank.build_seconds for rank in record.ranks) * samples / record.samples
+    build_seconds = max(rank.build_seconds for rank in record.ranks) * scale
     cpu_seconds = _cpu_seconds(epochs[counted], is_projected)
     figures |= {
         "elapsed_sec": elapsed,
-        "epoch_seconds": fmean(t.seconds for t in times[counted]) if is_projected or trial.has_whole_epoch else None,
+        "epoch_seconds": fmean(t.seconds for t in times[counted])
+        if (is_projected and samples) or trial.has_whole_epoch
+        else None,
         "startup_sec": build_seconds + measured[0].first_batch_seconds,
         "accelerator_util_pct": 100 - stall if record.has_device and stall is not None else None,
         "first_epoch_samples_per_sec": ratio(times[0].samples, times[0].seconds),

@@ -94,6 +94,7 @@ def _prepare(call: Call) -> Answer:
 
 
 def _grid(call: Call) -> Answer:
+    from feedbench.analysis.audit.findings import objections
     from feedbench.orchestrator.cli.dry_run import dry_run
     from feedbench.orchestrator.sweep.resuming import resume_command
     from feedbench.orchestrator.sweep.run import execute_within
@@ -105,7 +106,7 @@ def _grid(call: Call) -> Answer:
     answer = _of_results(results)
     failed = bool(results.missing) or any(result.error for result in results.results)
     if call.command == "audit":
-        failed |= any(r.verdict == "fail" or (job.strict and r.findings) for r in results.results)
+        failed |= any(r.verdict == "fail" or (job.strict and objections(r.findings, r.unmade)) for r in results.results)
     answer.status = int(failed)
     return answer
 

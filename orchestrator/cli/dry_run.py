@@ -1,5 +1,7 @@
 """`--dry-run`: the grid, and what it needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rich import box
@@ -10,11 +12,23 @@ from rich.text import Text
 from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.secrets import redact
 from feedbench.analysis.text import count, printable
+from feedbench.orchestrator.plan.plan import Plan
+from feedbench.orchestrator.sweep import own_data
 from feedbench.orchestrator.sweep.run import planned
 
 
+@contextmanager
+def _planned(job: Job, command: Command) -> Iterator[Plan]:
+    """A dry run builds no loader, so it goes by whether there is prepared data."""
+    asking = own_data.plan_to_ask(job)
+    with planned(job, command, 0 if asking and not own_data.has_prepared(job) else None) as plan:
+        if asking:
+            plan.note("A real run first builds each loader, to see whether it reads prepared data or brings its own.")
+        yield plan
+
+
 def dry_run(job: Job, command: Command) -> tuple[list[RenderableType], dict[str, Any]]:
-    with planned(job, command) as plan:
+    with _planned(job, command) as plan:
         capacity = plan.capacity
         cells = [
             cell.model_dump()

@@ -31,10 +31,11 @@ class Grid:
         capacity: Capacity,
         loaders: list[str],
         data: dict[str, Prepared | None],
+        samples: dict[str, int],  # by data set, or 0
         note: Callable[[str], None],
     ) -> None:
         self._job, self._command, self._capacity = job, command, capacity
-        self._loaders, self._data, self._note = loaders, data, note
+        self._loaders, self._data, self._samples, self._note = loaders, data, samples, note
         self.options: dict[str, dict[str, Any]] = {}  # by cell, with the secrets that the cells themselves hide
         self.cells = list(self._cells())
 
@@ -68,10 +69,7 @@ class Grid:
             workers = min(share, DEFAULT_WORKERS)
         else:
             share = max(cpus // max(here, self._capacity.gpus), 1)  # a GPU that is left idle keeps its cores
-            batches = [
-                data.manifest.samples // (ranks * max(self._job.batch_size)) for data in self._data.values() if data
-            ]
-            useful = min(batches, default=(self._job.samples or 1 << 30) // (ranks * max(self._job.batch_size)))
+            useful = min(filter(None, self._samples.values()), default=1 << 30) // (ranks * max(self._job.batch_size))
             workers = min(share, max(min(share - 1, useful), DEFAULT_WORKERS))  # the training loop needs a core too
         if cpus:
             self._note(

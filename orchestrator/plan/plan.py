@@ -30,29 +30,33 @@ _COPIED_BYTES, _COPIED_BYTES_FOR_A_READER = 256 << 20, 64 << 20
 class Plan:
     """Where the built-in sample is yet to be prepared, the plan is made again once it is."""
 
-    def __init__(self, job: Job, command: Command, capacity: Capacity) -> None:
+    def __init__(self, job: Job, command: Command, capacity: Capacity, own_samples: int | None = None) -> None:
+        """`own_samples` says that the loaders were seen to bring their own data, and of about what size, or 0."""
         job = job.for_command(command)
+        self.own_samples = job.samples or own_samples
         self.job, self.command, self.capacity = job, command, capacity
         self.notes: list[str] = []
         self.is_audit = command == "audit"
         self.loaders = self._loaders()
         self.transform = job.transform and references.resolve(job.transform, "--transform")
-        self.datasets = None if job.samples else datasets.find(job)
+        self.datasets = datasets.find(job) if self.own_samples is None else None
         self.data: dict[str, Prepared | None] = dict.fromkeys([*(job.dataset or ())] or [OWN_DATA])
         if self.datasets:
             self.data = {name: data for name, data in self.datasets.chosen.items()}  # noqa: C416 - widens the key
         self.modalities = {name: kind for name, kind in MODALITIES.items() if name in self.data}
         self.step = self._step()
         self._user_model = self._check_model()
-        grid = Grid(job, command, capacity, list(self.loaders), self.data, self.note)
+        self._samples = {
+            name: data.manifest.samples if data else self.own_samples or 0 for name, data in self.data.items()
+        }
+        grid = Grid(job, command, capacity, list(self.loaders), self.data, self._samples, self.note)
         self.cells, self._options = grid.cells, grid.options
         if not self.cells:
             raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
         self._for_ranks = {name: data and data.for_ranks() for name, data in self.data.items()}
-        samples = {name: data.manifest.samples if data else job.samples or 0 for name, data in self.data.items()}
         nodes = 1 if self.is_audit else min(capacity.nodes_for(cell.ranks) for cell in self.cells)
         self.at_once = 1 if self.is_audit else max(capacity.most_nodes // nodes, 1)
-        self.pace = pace(job, self.cells, samples, self.at_once, command == "tune")
+        self.pace = pace(job, self.cells, self._samples, self.at_once, command == "tune")
         for cell in self.cells:
             if shards := self._shards_to_copy(cell):
                 self.note(
@@ -150,7 +154,7 @@ class Plan:
             modules += references.libraries_of(reference)
         if not self.is_audit:
             modules += [kind.import_name for kind in self.modalities.values()]
-            modules += ["pyarrow.parquet"] if not self.job.samples else []
+            modules += ["pyarrow.parquet"] if self.datasets else []
             for data in filter(None, self.data.values()):  # a store's client would start a thread, which a fork loses
                 if "text" in data.manifest.kind.fields and not self.transform and not storage.is_remote(data.folder):
                     modules.append(f"{MODALITIES['text'].import_name}:load:{data.tokenizer_file}")
@@ -191,7 +195,9 @@ class Plan:
             nodes=1 if self.is_audit else self.capacity.nodes_for(cell.ranks),
             loader=self.loaders[cell.loader],
             data=data,
-            samples=data.manifest.samples if data else job.samples,
+            samples=data.manifest.samples if data else self._samples[cell.dataset],
+            samples_are_known=bool(data or job.samples),
+            depth="thorough" if self.is_audit else "timed",
             model=self.model(cell.dataset, on_gpu),
             needs_real_batch=bool(self.transform or self._user_model or not data),
             transform=self.transform,
@@ -213,7 +219,8 @@ class Plan:
             "profile": False,
             "diagnose": False,
             "data": data,
-            "samples": data.manifest.samples if data else self.job.samples,
+            "samples": self._samples[cell.dataset],
+            "depth": "whole",
         }
         undecoded = {"decode": False, "transform": None} if cell.is_built_in else {}
         return self.spec(cell, 0, on_gpu).model_copy(update=changes | undecoded)

@@ -17,10 +17,9 @@ class LocalRanks:
 
     def __init__(self, launcher: Launcher) -> None:
         self.send, self.receive = launcher.send, launcher.receive
-        self._ranks = 0
 
-    def placement(self, rank: int) -> RankPlacement:
-        return RankPlacement(0, rank, self._ranks)
+    def placement(self, rank: int, ranks: int) -> RankPlacement:
+        return RankPlacement(0, rank, ranks)
 
     def meeting_point(self) -> None:
         return None
@@ -29,7 +28,6 @@ class LocalRanks:
         say(message)
 
     def run(self, spec: TrialSpec) -> TrialRecord:
-        self._ranks = spec.cell.ranks
         return TrialRunner(spec, self).run().record
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -32,9 +32,9 @@ from feedbench.orchestrator.config.prepare_job import PrepareJob
 from feedbench.orchestrator.console import note, say
 from feedbench.orchestrator.plan.plan import Plan
 from feedbench.orchestrator.prepare.driver import prepare
-from feedbench.orchestrator.sweep import run_folder
+from feedbench.orchestrator.sweep import own_data, run_folder
 from feedbench.orchestrator.sweep.data_guard import DataGuard
-from feedbench.orchestrator.sweep.local_ranks import local_ranks
+from feedbench.orchestrator.sweep.local_ranks import LocalRanks, local_ranks
 from feedbench.orchestrator.sweep.resuming import run_to_resume, variables_to_resume
 from feedbench.orchestrator.sweep.schedule import Scheduler
 from feedbench.orchestrator.sweep.scripts import script
@@ -44,15 +44,17 @@ _REJOIN_SECONDS = 60  # for a lost node's successor, where no autoscaler will st
 
 
 @contextmanager
-def planned(job: Job, command: Command) -> Iterator[Plan]:
+def planned(job: Job, command: Command, own_samples: int | None = None) -> Iterator[Plan]:
     """A cluster must be joined to see what it has. An embedded Ray is not started for that."""
     with ExitStack() as stack:
         if command == "audit" or connection.is_embedded():
-            yield Plan(job, command, capacity.this_machine())
+            yield Plan(job, command, capacity.this_machine(), own_samples)
         else:
-            Plan(job.model_copy(update={"ranks": [1], "num_workers": [0]}), command, capacity.this_machine())
+            Plan(
+                job.model_copy(update={"ranks": [1], "num_workers": [0]}), command, capacity.this_machine(), own_samples
+            )
             stack.enter_context(connection.connect())
-            yield Plan(job, command, capacity.of_cluster(job.nodes, job.gpus_per_node))
+            yield Plan(job, command, capacity.of_cluster(job.nodes, job.gpus_per_node), own_samples)
 
 
 def execute(job: Job, command: Command) -> Results:
@@ -68,8 +70,16 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
     run, began = None, time.monotonic()
     try:
         stack.enter_context(sigterm_as_ctrl_c())
-        plan = stack.enter_context(planned(job, command))
         output_dir = lasting(job.output_dir)
+        samples, ranks, for_ranks = None, None, stack.enter_context(ExitStack())
+        if asking := own_data.plan_to_ask(job):
+            if asking.needs_ray():
+                stack.enter_context(connection.connect())
+                for_ranks = stack.enter_context(ExitStack())  # so that they end before Ray does
+            samples = own_data.own_samples(asking, ranks := for_ranks.enter_context(_local_ranks(asking)))
+        if command != "audit":
+            for_ranks.close()
+        plan = stack.enter_context(planned(job, command, samples))
         earlier = run_to_resume(plan, output_dir) if job.resume else None
         run_folder.check_writable(output_dir)
         if _lacks_sample(plan) or (command == "audit" and plan.needs_ray()):
@@ -77,13 +87,21 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
             plan = _with_sample(plan)
         run = Run(plan, output_dir, earlier, DataGuard(plan, stack), resume_command)
         if plan.is_audit and run.left():
-            run.audit()
+            with for_ranks:
+                run.audit(ranks or for_ranks.enter_context(_local_ranks(plan)))
         elif not plan.is_audit and (run.left() or not plan.job.repeats):
             run.measure(stack, began)
         run.rule_out_the_data()
     except KeyboardInterrupt:
         raise Interrupted(run.finish(stack) if run and run.record else None) from None
     return run.finish(stack)
+
+
+def _local_ranks(plan: Plan) -> AbstractContextManager[LocalRanks]:
+    environment = dict(connection.STAY_ON_THIS_MACHINE) if connection.is_embedded() else {}
+    if plan.needs_ray():
+        environment |= connection.for_ranks()
+    return local_ranks(plan.preload(on_gpu=False), environment)
 
 
 def _lacks_sample(plan: Plan) -> list[str]:
@@ -99,7 +117,7 @@ def _with_sample(plan: Plan) -> Plan:
         settings = {"modality": name, "formats": plan.formats(name), "output_dir": plan.datasets.folder}
         made = data.manifest.settings if (data := plan.data[name]) else {}
         prepare(PrepareJob.build(made | settings), use_sample=True)
-    return Plan(plan.job, plan.command, plan.capacity)
+    return Plan(plan.job, plan.command, plan.capacity, plan.own_samples)
 
 
 class Run:
@@ -177,17 +195,13 @@ class Run:
             )
             run_folder.save_run(self.folder, self.record)
 
-    def audit(self) -> None:
-        environment = dict(connection.STAY_ON_THIS_MACHINE) if connection.is_embedded() else {}
-        if self.plan.needs_ray():
-            environment |= connection.for_ranks()
-        with local_ranks(self.plan.preload(on_gpu=False), environment) as transport:
-            self._open([])
-            for spec in self._specs():
-                save_trial(self.folder, record := transport.run(spec))
-                self._add(summarise(record))
-                if self.stopped:
-                    break
+    def audit(self, ranks: LocalRanks) -> None:
+        self._open([])
+        for spec in self._specs():
+            save_trial(self.folder, record := ranks.run(spec))
+            self._add(summarise(record))
+            if self.stopped:
+                break
 
     def measure(self, stack: ExitStack, began: float) -> None:
         if not self.record:

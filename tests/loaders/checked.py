@@ -9,7 +9,7 @@ import ray.data  # noqa: F401
 import streaming  # noqa: F401
 import torch
 
-from feedbench.actors.contracts.context import declaration_of, declare
+from feedbench.actors.contracts.declaration import declaration_of, declare
 from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.measure.loop import set_epoch
 

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 from feedbench import helpers
-from feedbench.actors.contracts.context import declaration_of
+from feedbench.actors.contracts.declaration import declaration_of
 from feedbench.actors.contracts.record import RankRecord
 from feedbench.actors.measure.loop import Loop
+from feedbench.actors.probe.probe import Probe
 
 
 def train(config):
@@ -17,7 +18,7 @@ def train(config):
     for script in map(Path, config["scripts"]):
         # Run as __main__ would be, so that Ray must send its functions by value.
         loader = runpy.run_path(str(script), run_name="exported")["make_loader"]()
-        rank, loop = dist.get_rank() if dist.is_initialized() else 0, Loop("id", 211)
+        rank, loop = dist.get_rank() if dist.is_initialized() else 0, Loop(Probe("id"), 211)
         epochs = [loop.epoch(loader, number) for number in range(2)]
         record = RankRecord(rank=rank, node=0, declaration=declaration_of(loader), epochs=epochs)
         helpers.set_epoch(loader, 2)

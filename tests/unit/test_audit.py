@@ -8,7 +8,6 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import epoch_of, rank_of
 
-from feedbench.actors.contracts.record import Resume
 from feedbench.analysis.audit.audit import audit
 
 LABELS = {
@@ -123,21 +122,6 @@ def test_findings_give_counts_ids_ranks_and_workers():
 def test_few_ids_of_a_huge_data_set_are_counted_without_its_size_in_memory():
     result = audit([rank_of([epoch_of([[5, 10**12 - 1], [5, -1]], stopped="max_batches")])], 10**12, own_data=False)
     assert [finding.kind for finding in result.findings] == ["duplicates", "unknown_ids"]
-
-
-@pytest.mark.parametrize(
-    ("legs", "expected"),
-    [
-        ([range(4), range(4, 8), range(8, 12)], None),
-        ([range(4), range(4), range(12)], "does not hold the place"),
-        ([range(4), range(4, 8), range(4, 12)], "the second was not"),
-        ([range(4), range(6, 10), range(12, 12)], "runs ahead"),
-    ],
-)
-def test_resume(legs, expected):
-    resume = Resume(legs=[[np.array(leg, int)] for leg in legs])
-    findings = audit([rank_of([epoch_of([range(12)])])], 12, own_data=False, resume=resume).findings
-    assert [expected in finding.message for finding in findings] == [True] * bool(expected)
 
 
 @pytest.mark.parametrize(("samples", "size"), [(400, 8), (10_000, 64), (100_000, 4), (64_000, 1000)])

@@ -14,6 +14,7 @@ from feedbench.actors.measure.clocks import CudaClock, HostClock
 from feedbench.actors.measure.loop import Loop, set_epoch
 from feedbench.actors.measure.steps import NoStep
 from feedbench.actors.probe.batches import IdLog
+from feedbench.actors.probe.probe import Probe
 from feedbench.analysis.stats.timing import timing
 
 SECONDS = st.floats(0.001, 1)
@@ -37,7 +38,7 @@ class FakeTime(NoStep):
 @given(st.lists(SECONDS, min_size=1, max_size=20), SECONDS)
 def test_time_and_stall_are_exact(waits, step):
     time = FakeTime(step)
-    times = timing([Loop("id", 100, time).epoch(time.loader(waits), 0)], in_lockstep=True)
+    times = timing([Loop(Probe("id"), 100, time).epoch(time.loader(waits), 0)], in_lockstep=True)
     assert (times.seconds, times.stall_seconds) == pytest.approx((sum(waits) + step * len(waits), sum(waits)))
     assert (times.samples, times.first_batch_seconds) == (len(waits), pytest.approx(waits[0]))
 
@@ -83,7 +84,7 @@ def test_on_a_gpu_waiting_that_the_running_step_hides_is_no_stall(monkeypatch):
             yield [0]
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    times = timing([Loop("id", 100, Queued()).epoch(loader(), 0)], True)
+    times = timing([Loop(Probe("id"), 100, Queued()).epoch(loader(), 0)], True)
     assert (times.stall_seconds, times.seconds, world.syncs) == (2 + 3, 9, 1)
 
 

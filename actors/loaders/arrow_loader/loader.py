@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from feedbench.actors.contracts import storage
-from feedbench.actors.contracts.context import declare
+from feedbench.actors.contracts.declaration import declare
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.loaders.arrow_loader.files import find_shards
 from feedbench.actors.loaders.arrow_loader.order import Order

@@ -1,0 +1,149 @@
+"""What the probe saw inside a loader, as stored."""
+
+from typing import Any, Literal
+
+import numpy as np
+import xxhash
+from pydantic import Field, model_validator
+
+from feedbench.actors.contracts.arrays import Array
+from feedbench.actors.contracts.base import Frozen
+
+# "unbounded": nothing told how long the epoch is, and it had not ended after UNBOUNDED_SECONDS.
+Stopped = Literal["drained", "max_batches", "deadline", "window", "endless", "unbounded"]
+UNBOUNDED_SECONDS = 20
+# A timed run fingerprints an epoch's first batches, its quick audit all, and an audit also looks into the workers.
+Depth = Literal["timed", "whole", "thorough"]
+Fingerprints = dict[str, Array]  # by field, a number for each sample
+PASSAGE = "#passage"  # ends the name of a further field for rows of tokens, which is alike where they share a passage
+GLOBAL_GENERATORS = ("random", "numpy.random", "torch")
+
+
+def fingerprint_of(name: int | str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) if isinstance(name, str) else name % (1 << 64)
+
+
+class Delivered(Frozen):
+    """Which samples one rank got in one pass over its loader."""
+
+    sizes: Array  # of the batches
+    stopped: Stopped
+    ids: Array | None  # of all batches, end to end: integers, or strings as UTF-8
+    indices: Array | None = None  # as the sampler chose them, through any Subset
+    contents: Fingerprints = Field(default_factory=dict)  # of the batches' rows; in a timed run, of the first only
+    fetched: Fingerprints = Field(default_factory=dict)  # of the same samples before a collate function changed them
+
+    @property
+    def samples(self) -> int:
+        return int(self.sizes.sum(dtype=np.int64))
+
+    def first(self, batches: int | None) -> "Delivered":
+        samples = int(self.sizes[:batches].sum(dtype=np.int64))
+        return Delivered(
+            sizes=self.sizes[:batches],
+            stopped=self.stopped if batches is None else "max_batches",
+            ids=None if self.ids is None else self.ids[:samples],
+            indices=None if self.indices is None else self.indices[:samples],
+            contents={name: column[:samples] for name, column in self.contents.items()},
+            fetched={name: column[:samples] for name, column in self.fetched.items()},
+        )
+
+
+class Setup(Frozen):
+    """The settings of the torch DataLoader that made a rank's batches."""
+
+    is_stream: bool
+    length: int | None  # of its data set, in samples
+    sampler_length: int | None = None
+    subset: int | None = None  # a digest of the indices, where it reads only a part of a data set
+    whole_length: int | None = None  # of that data set
+    parts: list[int] = Field(default_factory=list)  # the lengths of a ConcatDataset's
+    batch_size: int | None = None  # None where a batch sampler of the user's, or the data set, sizes the batches
+    has_batch_sampler: bool = False
+    drop_last: bool = False
+    replacement: str | None = None  # the class that draws with it
+    persistent: bool = False
+
+
+class Draw(Frozen):
+    """A random number generator that moved on while a batch was made."""
+
+    worker: int
+    batch: int  # of that worker's in the epoch
+    generator: str  # one of GLOBAL_GENERATORS, or the way to it from the data set
+    state: int  # a digest, from before
+
+
+class Inside(Frozen):
+    """What only an audit looks for, in one epoch."""
+
+    batch_bytes: Array
+    draws: list[Draw] = Field(default_factory=list)
+    stand_ins: Array | None = None  # the places of samples for which the data set gave another
+    nones: int = 0  # samples for which it gave None
+    asks_for_its_worker: bool = False  # or for a seed, while it reads a sample
+    epochs_in_rank: dict[str, int] = Field(default_factory=dict)  # the loader's attributes with epoch in their name
+    epochs_in_worker: dict[str, int] = Field(default_factory=dict)  # and a worker's copies of them
+
+
+class Memory(Frozen):
+    """At an epoch's end."""
+
+    heap_bytes: int  # of the rank, and of its workers that live on
+    batch_bytes: int
+    copied_bytes: int = 0  # of the rank's heap, that a worker no longer shared with it; first epoch only
+
+
+class Reread(Frozen):
+    """Some samples, read again in processes of their own with every generator that was found seeded."""
+
+    first: Fingerprints
+    repeatable: bool  # they were the same in another process and order
+    follows_seeds: bool  # and differed under other seeds
+    changed_by_reading: int  # so many differed the second time that they were read
+
+
+class Help(Frozen):
+    """What feedbench did for a loader that a training script would have to do."""
+
+    seeded: bool = False  # and limited the threads, as it does in processes of its own
+    set_epoch_on: Literal["loader", "sampler", "dataset"] | None = None
+    unprompted: Delivered | None = None  # the beginning of one more pass, with no set_epoch() before it
+    used_in_building: list[str] = Field(default_factory=list)  # global generators, which feedbench had seeded
+
+
+Stop = Literal["first", "second", "later", "later_told", "last_batch", "after_end", "workers", "ranks"]
+
+
+class Restore(Frozen):
+    """A state that was loaded in new processes."""
+
+    stop: Stop
+    shape: str = ""  # where it is not the one that saved the state
+    before: list[Delivered]  # what the epoch had brought by then, on any rank
+    passes: list[list[Delivered]] = Field(default_factory=list)  # and what came after it, by pass and rank
+    error: str | None = None
+
+
+class Resume(Frozen):
+    unbroken: list[list[Delivered]] = Field(default_factory=list)  # the run that saved the states, by epoch and rank
+    restores: list[Restore] = Field(default_factory=list)
+    not_offered: str | None = None
+    error: str | None = None  # of state_dict()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, fields: Any) -> Any:
+        """That had the ids of one epoch in three legs."""
+        if not isinstance(fields, dict) or "legs" not in fields:
+            return fields
+        stops = "max_batches", "max_batches", "drained"
+        legs: list[Any] = [
+            [{"ids": ids, "sizes": np.array([ids[2] - ids[1]]), "stopped": stopped} for ids in leg]
+            for leg, stopped in zip(fields["legs"], stops, strict=False)
+        ]
+        restores = legs and [
+            {"stop": "first", "before": legs[0], "passes": [legs[1]]},
+            {"stop": "second", "before": legs[0] + legs[1], "passes": [legs[2]]},
+        ]
+        return {"restores": restores, "not_offered": fields["not_offered"]}

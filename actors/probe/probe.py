@@ -1,0 +1,148 @@
+"""One rank's notes on which samples it gets: their ids, the sampler's indices, or fingerprints of their contents."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from feedbench.actors.contracts.declaration import declaration_of
+from feedbench.actors.contracts.observed import Depth, Inside, Memory, Setup
+from feedbench.actors.metrics import memory
+from feedbench.actors.probe import fingerprints
+from feedbench.actors.probe.batches import IdLog, bytes_in, narrowed
+from feedbench.actors.probe.dataloader import Handed, WorkerWatch
+from feedbench.actors.probe.fingerprints import FingerprintLog
+from feedbench.actors.probe.reachable import epoch_counters
+from feedbench.actors.probe.setup import length_of, setup_of, under_subsets
+
+_SHARE_OF_THE_TIME, _SECONDS_IN_ADVANCE = 0.003, 0.01  # that a timed run may spend on fingerprints
+
+
+class Probe:
+    def __init__(self, id_key: str, depth: Depth = "timed", ranks: int = 1, counters: Any = None) -> None:
+        self.id_key, self.depth, self._ranks = id_key, depth, ranks
+        self.watch = WorkerWatch(counters, takes_notes=depth == "thorough")
+        self.setup: Setup | None = None
+        self.dataset: Any = None  # of the DataLoader that `setup` is of
+        self._advance_seconds = _SECONDS_IN_ADVANCE
+        self._first_bytes = 0
+
+    @contextmanager
+    def epoch(self, loader: Any) -> Iterator[None]:
+        self.watch.reset()
+        self.ids, self._contents, self._bytes = IdLog(self.id_key), FingerprintLog(), list[int]()
+        self._loader, self._began, self._spent = loader, time.perf_counter(), 0.0
+        self.looks_at_contents = True
+        if taker := self.watch.note_taker:
+            taker.is_on[0] = 1
+        try:
+            with self.watch.watching():
+                yield
+        finally:
+            if taker:
+                taker.is_on[0] = 0
+
+    def look_at(self, batch: Any, size: int) -> None:
+        """For each batch, once `ids` has it and for as long as `looks_at_contents`."""
+        began, is_thorough = time.perf_counter(), self.depth == "thorough"
+        if len(self.ids.sizes) == 1:
+            self._first_bytes = self._first_bytes or bytes_in(batch)
+            if not is_thorough and not self._needs_contents():
+                self.looks_at_contents = False
+                return
+        if is_thorough:
+            self._bytes.append(bytes_in(batch))
+        try:
+            self._contents.add(fingerprints.of_batch(batch, size, with_passages=is_thorough), size)
+        except (TypeError, ValueError, RuntimeError):  # a kind of tensor that has no bytes to read
+            self._contents.add({}, size)
+        if self.depth == "timed":
+            self._spent += (now := time.perf_counter()) - began
+            if self._spent > self._advance_seconds + _SHARE_OF_THE_TIME * (now - self._began):
+                self.looks_at_contents, self._advance_seconds = False, 0
+
+    def _needs_contents(self) -> bool:
+        if declaration_of(self._loader).source_field:
+            return True
+        if self.ids.complete:
+            return False
+        for handed in self.watch.handed.values():
+            if handed.indices and handed.sizes[0] == self.ids.sizes[0]:
+                share = (length_of(handed.iteration.sampler) or 0) * handed.sizes[0]
+                # Ranks that each read all of a data set may hold one and the same, or each its own.
+                return self._ranks > 1 and not 0 < share < 0.75 * (length_of(handed.iteration.dataset) or 0)
+        return True
+
+    def length(self, batch_size: int) -> int:
+        """The samples in the data sets that DataLoaders are seen to read, or 0."""
+        iterations = [handed.iteration for handed in self.watch.handed.values()]
+        return sum((length_of(each.dataset) or 0) * (1 if each.collates else batch_size) for each in iterations)
+
+    def notes(self, drained: bool) -> dict[str, Any]:
+        """The fields of the epoch's record."""
+        sizes = np.array(self.ids.sizes, np.int32)
+        found: dict[str, Any] = {"sizes": sizes, "ids": self.ids.ids(), "contents": self._contents.columns()}
+        handed = self._source(len(sizes), drained)
+        if handed:
+            found |= self._from_the_dataloader(handed, sizes, found["ids"] is not None)
+        if self.depth == "thorough":
+            found["inside"] = self._inside(handed, len(sizes))
+        pids = self.watch.worker_pids()
+        for pid in filter(memory.heap_bytes, pids):
+            self.watch.worker_ends(pid)
+        heap = sum(map(memory.heap_bytes, (os.getpid(), *pids)))
+        found["memory"] = Memory(heap_bytes=heap, batch_bytes=self._first_bytes, copied_bytes=self.watch.copied_bytes)
+        self.watch.weighs_workers = False
+        return found
+
+    def _source(self, batches: int, drained: bool) -> Handed | None:
+        """The DataLoader whose batches these are, one for one. What wraps it may read a few ahead."""
+        ahead = 0 if drained else batches // 4
+        matching = [each for each in self.watch.handed.values() if 0 <= each.batches - batches <= ahead]
+        if len(matching) > 1:  # one inside another, or two side by side
+            matching = [each for each in matching if each.iteration.collates]
+        return matching[0] if batches and len(matching) == 1 else None
+
+    def _from_the_dataloader(self, handed: Handed, sizes: np.ndarray, has_ids: bool) -> dict[str, Any]:
+        iteration, notes, found = handed.iteration, handed.notes[: len(sizes)], dict[str, Any]()
+        chosen = np.array(handed.sizes[: len(sizes)], np.int32) if handed.indices is not None else None
+        is_bare = getattr(self._loader, "dataset", None) is iteration.dataset and iteration.collates
+        if chosen is not None and is_bare and not has_ids and _says_nothing_of(sizes, chosen, self._ranks):
+            sizes, found = chosen, {"sizes": chosen, "contents": {}}
+        if chosen is not None and handed.indices is not None and np.array_equal(chosen, sizes):
+            with suppress(IndexError, ValueError):  # a Subset's subclass that reads its indices otherwise
+                indices = np.frombuffer(handed.indices, np.int64)[: sizes.sum()]
+                found["indices"] = narrowed(under_subsets(iteration.dataset, indices)[1])
+        if notes and all(each and each.samples == size for each, size in zip(notes, sizes, strict=True)):
+            log = FingerprintLog()
+            for each in filter(None, notes):
+                log.add(each.fingerprints, each.samples or 0)
+            found["fetched"] = log.columns()
+        if not self.setup:
+            self.setup, self.dataset = setup_of(iteration, iteration.collates or "indices" in found), iteration.dataset
+        return found
+
+    def _inside(self, handed: Handed | None, batches: int) -> Inside:
+        notes = [each for each in (handed.notes[:batches] if handed else ()) if each]
+        replaced = [was for each in notes for was in each.was_replaced or [False] * (each.samples or 0)]
+        iteration = handed and handed.iteration
+        roots = {"dataset": iteration.dataset, "sampler": iteration.sampler} if iteration else {}
+        return Inside(
+            batch_bytes=np.array(self._bytes, np.int64),
+            draws=[draw for each in notes for draw in each.draws],
+            stand_ins=np.flatnonzero(replaced),
+            nones=sum(each.nones for each in notes),
+            asks_for_its_worker=any(each.asks_for_its_worker for each in notes),
+            epochs_in_rank=epoch_counters(**roots or {"loader": self._loader}),
+            epochs_in_worker=next((each.epoch_counters for each in notes if each.epoch_counters), {}),
+        )
+
+
+def _says_nothing_of(sizes: np.ndarray, chosen: np.ndarray, ranks: int) -> bool:
+    """Whether a batch's first axis is something else than its samples, as where they are packed or time comes first."""
+    is_a_slice = ranks > 1 and sizes[0] * ranks == chosen[0]
+    is_filtered = ((sizes <= chosen) & (2 * sizes > chosen)).mean() > 0.9
+    return not is_a_slice and not is_filtered and (sizes == chosen).mean() < 0.1

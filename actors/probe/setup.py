@@ -1,0 +1,72 @@
+"""Reading a DataLoader's settings off its data set and samplers."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler
+
+from feedbench.actors.compat.torch import Iteration
+from feedbench.actors.contracts.observed import Setup
+from feedbench.actors.probe.reachable import reachable
+
+_RESAMPLING = ("ResampledShards", "ResampledShardList")  # WebDataset's
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:  # a len() that raises is one that is not offered
+        return None
+
+
+def under_subsets(dataset: Any, indices: np.ndarray) -> tuple[Any, np.ndarray]:
+    while isinstance(dataset, Subset):
+        dataset, indices = dataset.dataset, np.asarray(dataset.indices, np.int64)[indices]
+    return dataset, indices
+
+
+def _samplers(sampler: Any) -> list[Any]:
+    """It and those that it wraps, the outermost first."""
+    found: list[Any] = []
+    while sampler is not None and len(found) < 8:
+        found.append(sampler)
+        facts = getattr(sampler, "__dict__", {})
+        sampler = facts.get("batch_sampler", facts.get("sampler"))
+    return found
+
+
+def setup_of(iteration: Iteration, counts_samples: bool) -> Setup:
+    """`counts_samples` is whether an item of the data set is one sample, and not a batch."""
+    dataset, samplers = iteration.dataset, _samplers(iteration.sampler)
+    stock = [each for each in samplers if _is_stock_batch_sampler(each)] if iteration.collates else []
+    sizing = [each for each in samplers if type(each).__name__ != "BatchSamplerShard"]  # accelerate's only deals out
+    batch_size = stock[0].batch_size if stock and stock[0] is sizing[0] else None
+    replacing = [each for each in samplers if getattr(each, "replacement", None) is True]
+    if iteration.is_stream:
+        replacing = [each for _, each in reachable(dataset=dataset) if type(each).__name__ in _RESAMPLING]
+    facts: dict[str, Any] = {"length": length_of(dataset) if counts_samples else None}
+    if not iteration.is_stream and facts["length"]:
+        batches = length_of(iteration.sampler)
+        facts["sampler_length"] = batches and batch_size and batches * batch_size
+        chooser = next((each for each in samplers if isinstance(each, SubsetRandomSampler)), None)
+        if chooser is not None or isinstance(dataset, Subset):
+            chosen = np.arange(len(dataset)) if chooser is None else np.asarray(chooser.indices, np.int64)
+            whole, members = under_subsets(dataset, chosen)
+            digest = xxhash.xxh3_64_intdigest(np.sort(members).data) >> 1
+            facts |= {"length": len(members), "subset": digest, "whole_length": length_of(whole)}
+        elif isinstance(dataset, ConcatDataset):
+            facts["parts"] = np.diff(dataset.cumulative_sizes, prepend=0).tolist()
+    return Setup(
+        is_stream=iteration.is_stream,
+        batch_size=batch_size,
+        has_batch_sampler=iteration.collates and not batch_size,
+        drop_last=any(getattr(each, "drop_last", None) is True for each in samplers),
+        replacement=type(replacing[0]).__name__ if replacing else None,
+        persistent=iteration.persistent,
+        **facts,
+    )
+
+
+def _is_stock_batch_sampler(sampler: Any) -> bool:
+    return type(sampler).__name__ == "BatchSampler" and type(sampler).__module__.startswith(("torch.", "torchdata."))

@@ -1,0 +1,97 @@
+"""Is each sample what its id stands for?"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from feedbench.actors.contracts.observed import Fingerprints
+from feedbench.analysis.audit import fields
+from feedbench.analysis.audit.delivery import Delivery
+from feedbench.analysis.audit.findings import UNKNOWN, Finding
+from feedbench.analysis.audit.identity import changed_between, is_random
+from feedbench.analysis.text import count, listed
+
+_LEAST_CHANGED = 6  # of those read again: a generator that was not found could change fewer by chance
+
+
+def tables_of(delivery: Delivery) -> list[list[Fingerprints]]:
+    """The first two epochs' fingerprints without the ids: before collating, and as the batches have them."""
+    passes, id_key = [rank for epoch in delivery.epochs[:2] for rank in epoch], delivery.ranks[0].id_key
+    found = [fields.fingerprints_of(passes)]
+    if delivery.identity.basis == "ids":
+        found.append(fields.fingerprints_of([each.model_copy(update={"fetched": {}}) for each in passes]))
+    found = [
+        [{name: table[name] for name in fields.plain_names(table) if name != id_key} for table in each]
+        for each in found
+    ]
+    return [tables for tables in found if fields.are_whole(passes, tables)]
+
+
+def wrong_content(delivery: Delivery) -> Iterator[Finding]:
+    assert delivery.ids
+    ranks, codes = len(delivery.ranks), [delivery.codes(0), delivery.codes(1)]
+    rereads = [rank.reread for rank in delivery.ranks if rank.reread and rank.reread.repeatable]
+    if any(rank.inside and rank.inside.stand_ins is not None and len(rank.inside.stand_ins) for rank in delivery.every):
+        return  # which `missing` tells
+    for place, tables in enumerate(tables_of(delivery)):
+        contents = [fields.combined(table, table) for table in tables]
+        both, first, second = changed_between(codes, [contents[:ranks], contents[ranks:]])
+        if not (changed := first != second).any():
+            continue
+        examples = listed(map(delivery.ids.name, both[changed][:6].tolist()))
+        said = (
+            f"{changed.sum():,} of {count(len(both), 'sample')} differ between epochs 0 and 1 "
+            f"({delivery.identity.basis} {examples})"
+        )
+        by_chance = is_random(delivery.ranks) or delivery.identity.data_differs_by_rank
+        earlier, later = np.concatenate(contents[:ranks]), np.concatenate(contents[ranks:])
+        are_others = np.isin(second[changed], earlier) | np.isin(first[changed], later)
+        is_swapped = are_others.mean() >= 0.5 and fields.variety(earlier) >= 0.4 and len(both) >= 16
+        most_changed = max((each.changed_by_reading for each in rereads), default=0)
+        shared = [path for rank in delivery.ranks for path in rank.shared_files]
+        is_map_style = bool(delivery.setup and not delivery.setup.is_stream)
+        lasts = not delivery.workers or bool(delivery.setup and delivery.setup.persistent)
+        if not place and lasts and most_changed >= (_LEAST_CHANGED if by_chance else 1):
+            cause, told = (
+                "changed_in_place",
+                (
+                    "Reading a sample changes it: read twice with the same seeds, it differs, whatever was read "
+                    "before. Copy the stored sample before you transform it"
+                ),
+            )
+        elif by_chance:
+            continue
+        elif shared and delivery.workers > 1 and (is_swapped or rereads):
+            cause, told = (
+                "shared_file",
+                (
+                    f"{shared[0]} was opened before the workers were forked, so they move each other's offset in it. "
+                    "Open it in each worker, or read it with os.pread()"
+                ),
+            )
+        elif is_swapped:
+            where = "The samples were right before they were collated. " if place else ""
+            cause, told = (
+                "mixed_up",
+                f"They hold other samples' contents, with no randomness involved. {where}".rstrip(". "),
+            )
+        elif is_map_style and rereads and not place and not _is_told_the_epoch(delivery):
+            cause, told = (
+                UNKNOWN,
+                (
+                    "No randomness was seen, and the cause is unknown. Look for a buffer that __getitem__ uses "
+                    "again, or stored samples that it changes"
+                ),
+            )
+        else:
+            continue
+        yield Finding("wrong_content", "fail", f"{said}. {told}.", cause)
+        return
+
+
+def _is_told_the_epoch(delivery: Delivery) -> bool:
+    """Then it may change its samples by design, in a way that was not seen."""
+    given = delivery.ranks[0].help
+    insides = [rank.inside for rank in delivery.every if rank.inside]
+    has_counter = any(name.startswith("dataset") for each in insides for name in each.epochs_in_rank)
+    return has_counter or bool(given and given.set_epoch_on in ("loader", "dataset"))
