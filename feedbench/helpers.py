@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from feedbench.actors.compat import streaming as for_streaming
     from feedbench.actors.contracts.s3 import access as s3_access
     from feedbench.actors.contracts.storage import is_remote, open_stream
-    from feedbench.actors.loaders.common import ByShard, tar_decoder, unchanged, worker_settings
+    from feedbench.actors.loaders.common import ByShard, padded_or_dropped, tar_decoder, unchanged, worker_settings
     from feedbench.actors.loaders.partition import ShardRange
     from feedbench.actors.loaders.standalone import loader_context, wait_for_ranks
     from feedbench.actors.measure.loop import set_epoch
@@ -23,7 +23,10 @@ _HOMES = {
     **{f"for_{library}": f"compat.{library}" for library in ("datasets", "litdata", "ray", "streaming")},
     "s3_access": "contracts.s3:access",
     **{name: f"contracts.storage:{name}" for name in ("is_remote", "open_stream")},
-    **{name: f"loaders.common:{name}" for name in ("ByShard", "tar_decoder", "unchanged", "worker_settings")},
+    **{
+        name: f"loaders.common:{name}"
+        for name in ("ByShard", "padded_or_dropped", "tar_decoder", "unchanged", "worker_settings")
+    },
     "ShardRange": "loaders.partition:ShardRange",
     **{name: f"loaders.standalone:{name}" for name in ("loader_context", "wait_for_ranks")},
     "set_epoch": "measure.loop:set_epoch",

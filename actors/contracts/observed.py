@@ -37,6 +37,12 @@ class Delivered(Frozen):
     def samples(self) -> int:
         return int(self.sizes.sum(dtype=np.int64))
 
+    def is_the_end_of(self, whole: "Delivered") -> bool:
+        columns = [(self.ids, whole.ids), (self.indices, whole.indices)]
+        columns += [(column, whole.contents.get(name)) for name, column in self.contents.items()]
+        known = [(a, b) for a, b in columns if a is not None and b is not None]
+        return any(np.array_equal(a, b[len(b) - len(a) :]) for a, b in known[: 1 if self.ids is not None else None])
+
     def first(self, batches: int | None) -> "Delivered":
         samples = int(self.sizes[:batches].sum(dtype=np.int64))
         return Delivered(
@@ -112,13 +118,16 @@ class Help(Frozen):
     used_in_building: list[str] = Field(default_factory=list)  # global generators, which feedbench had seeded
 
 
-Stop = Literal["first", "second", "later", "later_told", "last_batch", "after_end", "workers", "ranks"]
+# "further" is the unbroken run's state at the place of "second": it tells a bad place from a bad second restore.
+Stop = Literal["first", "further", "second", "last_batch", "after_end", "workers", "ranks"]
 
 
 class Restore(Frozen):
     """A state that was loaded in new processes."""
 
     stop: Stop
+    epoch: int = 0
+    was_told: bool = False  # that epoch, through its sampler or data set
     shape: str = ""  # where it is not the one that saved the state
     before: list[Delivered]  # what the epoch had brought by then, on any rank
     passes: list[list[Delivered]] = Field(default_factory=list)  # and what came after it, by pass and rank

@@ -20,6 +20,12 @@ def worker_settings(ctx: LoaderContext) -> dict[str, Any]:
     return settings | {name: ctx.options.get(name, default) for name, default in defaults.items()}
 
 
+def padded_or_dropped(ctx: LoaderContext, share: int) -> dict[str, Any]:
+    """What to declare where a DistributedSampler gives each rank `share` samples."""
+    surplus = ctx.world_size * (share - share % ctx.batch_size if ctx.drop_last else share) - ctx.data.manifest.samples
+    return {"max_missing": max(-surplus, 0), "max_duplicates": max(surplus, 0)}
+
+
 def unchanged(value: Any) -> Any:
     """Picklable, unlike a lambda: the collate function for whole batches, or the transform for a user's own data."""
     return value
@@ -45,7 +51,7 @@ class ByShard(IterableDataset[Any]):
     """
 
     def __init__(self, ctx: LoaderContext, read: Callable[[list[ShardRange], int], Iterator[Any]]) -> None:
-        self._ctx, self._read = ctx, read
+        self._ctx, self._read, self.ranks = ctx, read, ctx.world_size
         self._shard_samples = ctx.data.manifest.shard_samples
         self._sizes = rank_sizes(ctx.data.manifest.samples, ctx.world_size, ctx.batch_size, ctx.drop_last)
         self._epoch = multiprocessing.RawValue("q")  # shared, so that persistent workers see it change

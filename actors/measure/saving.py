@@ -37,17 +37,17 @@ class Saver:
     def unbroken(self, plan: ToSave) -> Saved:
         if not all(callable(getattr(self._loader, name, None)) for name in ("state_dict", "load_state_dict")):
             return Saved(not_offered="the loader has no state_dict() and load_state_dict()")
+        first, later = ({plan.after: f"first-{epoch}", 2 * plan.after: f"further-{epoch}"} for epoch in range(2))
         if not plan.has_end or isinstance(self._loader, Iterator):
-            self._pass(0, None if plan.has_end else plan.batches, {plan.after: "first"})
+            self._pass(0, None if plan.has_end else plan.batches, first)
         else:
-            self._pass(0, None, {plan.after: "first", plan.batches: "last_batch"})
+            self._pass(0, None, first | {plan.batches: "last_batch"})
             self._save("after_end")
-            self._pass(1, None, {plan.after: "later"})
+            self._pass(1, None, later)
         return self._saved
 
     def restore(self, plan: ToRestore) -> Saved:
-        """A loader that has both set_epoch() and a state is not told: to some, that would mean starting over."""
-        if plan.epoch is not None and self._saved.set_epoch_on != "loader":
+        if plan.epoch is not None:
             set_epoch(self._loader, plan.epoch)
         self._loader.load_state_dict(cloudpickle.loads(plan.state))
         for place, (number, max_batches) in enumerate(plan.passes):

@@ -64,7 +64,7 @@ def _is_code(member: Any) -> bool:
 
 def epoch_counters(**roots: Any) -> dict[str, int]:
     """The whole numbers with epoch in their name, those in shared memory too."""
-    found = {}
+    found: dict[str, int] = {}
     for path, value in reachable(**roots):
         if "epoch" in path.rpartition(".")[2].lower() and not callable(value):
             with suppress(Exception):

@@ -26,7 +26,8 @@ class Causes:
         self._ranks, self._workers = len(epoch.ranks), max(delivery.workers, 1)
         self._readers = self._ranks * self._workers
         self._ranks_are_equal = len({rank.samples for rank in epoch.ranks}) == 1
-        self._batches_are_full = all((rank.sizes == epoch.size).all() for rank in epoch.ranks)
+        has_a_full_size = epoch.size == delivery.batch_size or all(len(rank.sizes) > 1 for rank in epoch.ranks)
+        self._batches_are_full = has_a_full_size and all((rank.sizes == epoch.size).all() for rank in epoch.ranks)
 
     def findings(self) -> Iterator[Finding]:
         delivery, epoch, declared = self._delivery, self._epoch, self._delivery.declared
@@ -198,27 +199,34 @@ class Causes:
         )
 
     def _dropped(self) -> Reason | None:
-        epoch, setup, lost = self._epoch, self._delivery.setup, self._epoch.missing
-        samples, size, ranks = epoch.samples or 0, epoch.size, self._ranks
-        if epoch.nones or epoch.stand_ins or not size:
+        delivery, epoch, setup = self._delivery, self._epoch, self._delivery.setup
+        if epoch.nones or epoch.stand_ins or not epoch.size:
             return None
-        needs = {samples % ranks, samples % self._readers} if self._ranks_are_equal else set()
-        if self._batches_are_full:
-            needs |= {
-                samples % (ranks * size),
-                samples % (self._readers * size),
-                samples - ranks * size * (-(-samples // ranks) // size),
-            }
-            for parts in (ranks, self._readers):
-                share, larger = divmod(samples, parts)
-                needs.add(larger * ((share + 1) % size) + (parts - larger) * (share % size))
+        totals = {sum(rank.samples for rank in delivery.epochs[number]) for number in delivery.compared}
+        is_needed = not epoch.duplicates and totals == {epoch.delivered} and self._is_what_even_batches_leave()
+        # A stream's workers may have unequal shares, and each drops its own rest.
         is_set = bool(setup and setup.drop_last and (setup.is_stream or epoch.duplicates))
-        may_be = is_set and lost <= (self._readers * (size - 1) if self._batches_are_full else ranks - 1)
-        if lost not in needs and not may_be:
+        most = self._readers * (epoch.size - 1) if self._batches_are_full else self._ranks - 1
+        if not is_needed and not (is_set and epoch.missing <= most and not 0 < epoch.duplicates <= 2 * epoch.missing):
             return None
-        if self._same_lost() and not self._delivery.keeps_its_order and not (lost in needs and self._are_the_last()):
+        if self._same_lost() and not delivery.keeps_its_order and not (is_needed and self._are_the_last()):
             return None
         return "drop_last", f"That is what keeping the batches full or the ranks equal leaves out. {_EVEN_OUT}"
+
+    def _is_what_even_batches_leave(self) -> bool:
+        """Whether the ranks, or all workers, each got an even share, cut to the least or to whole batches."""
+        epoch, samples, size = self._epoch, self._epoch.samples or 0, self._epoch.size
+        by_rank = [rank.samples for rank in epoch.ranks]
+        by_worker = [int(n) for rank in epoch.ranks for n in np.bincount(rank.workers + 1, rank.sizes) if n]
+        for got in filter(None, (by_rank, by_worker)):
+            share, larger = divmod(samples, len(got))
+            splits = [[share] * len(got)]
+            if self._batches_are_full:
+                splits += [share] * (len(got) - larger) + [share + 1] * larger, [share + bool(larger)] * len(got)
+                splits = [[each - each % size for each in split] for split in splits]
+            if sorted(got) in splits:
+                return True
+        return False
 
     def _are_the_last(self) -> bool:
         """In stored order, as when the data set is cut to size before shuffling. True where that is not seen."""

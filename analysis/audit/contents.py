@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from feedbench.actors.contracts.observed import Fingerprints
+from feedbench.actors.contracts.record import RankEpoch
 from feedbench.analysis.audit import fields
 from feedbench.analysis.audit.delivery import Delivery
 from feedbench.analysis.audit.findings import UNKNOWN, Finding
@@ -14,17 +15,22 @@ from feedbench.analysis.text import count, listed
 _LEAST_CHANGED = 6  # of those read again: a generator that was not found could change fewer by chance
 
 
-def tables_of(delivery: Delivery) -> list[list[Fingerprints]]:
-    """The first two epochs' fingerprints without the ids: before collating, and as the batches have them."""
+def _is_in_the_ids_order(rank: RankEpoch, id_key: str) -> bool:
+    """A collate function may sort its samples."""
+    return any(np.array_equal(column, rank.contents.get(id_key, ())) for column in rank.fetched.values())
+
+
+def tables_of(delivery: Delivery) -> dict[str, list[Fingerprints]]:
+    """The first two epochs' fingerprints but the ids, as `fetched` and as `collated`, where they go with the keys."""
     passes, id_key = [rank for epoch in delivery.epochs[:2] for rank in epoch], delivery.ranks[0].id_key
-    found = [fields.fingerprints_of(passes)]
-    if delivery.identity.basis == "ids":
-        found.append(fields.fingerprints_of([each.model_copy(update={"fetched": {}}) for each in passes]))
-    found = [
-        [{name: table[name] for name in fields.plain_names(table) if name != id_key} for table in each]
-        for each in found
-    ]
-    return [tables for tables in found if fields.are_whole(passes, tables)]
+    has_ids, found = delivery.identity.basis == "ids", {}
+    if all(each.fetched and (not has_ids or _is_in_the_ids_order(each, id_key)) for each in passes if each.samples):
+        found["fetched"] = fields.fingerprints_of(passes)
+    if has_ids:
+        found["collated"] = fields.fingerprints_of([each.model_copy(update={"fetched": {}}) for each in passes])
+    for stage, tables in found.items():
+        found[stage] = [{name: table[name] for name in fields.plain_names(table) if name != id_key} for table in tables]
+    return {stage: tables for stage, tables in found.items() if fields.are_whole(passes, tables)}
 
 
 def wrong_content(delivery: Delivery) -> Iterator[Finding]:
@@ -33,7 +39,7 @@ def wrong_content(delivery: Delivery) -> Iterator[Finding]:
     rereads = [rank.reread for rank in delivery.ranks if rank.reread and rank.reread.repeatable]
     if any(rank.inside and rank.inside.stand_ins is not None and len(rank.inside.stand_ins) for rank in delivery.every):
         return  # which `missing` tells
-    for place, tables in enumerate(tables_of(delivery)):
+    for place, (stage, tables) in enumerate(tables_of(delivery).items()):
         contents = [fields.combined(table, table) for table in tables]
         both, first, second = changed_between(codes, [contents[:ranks], contents[ranks:]])
         if not (changed := first != second).any():
@@ -75,7 +81,7 @@ def wrong_content(delivery: Delivery) -> Iterator[Finding]:
                 "mixed_up",
                 f"They hold other samples' contents, with no randomness involved. {where}".rstrip(". "),
             )
-        elif is_map_style and rereads and not place and not _is_told_the_epoch(delivery):
+        elif is_map_style and rereads and stage == "fetched" and not _is_told_the_epoch(delivery):
             cause, told = (
                 UNKNOWN,
                 (

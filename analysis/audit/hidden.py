@@ -30,7 +30,7 @@ def _share_passages(a: np.ndarray, b: np.ndarray) -> bool:
     if min(len(a), len(b)) < 2 * _LEAST_SAMPLES:
         return False
     between, within = np.isin(a, b).mean(), np.isin(a[0::2], a[1::2]).mean()
-    return bool(between >= 0.4 and between >= 6 * within)
+    return bool(between >= 0.35 and between >= 6 * within)
 
 
 def _first_pair(

@@ -34,7 +34,7 @@ class Identity:
     keys: Keys = field(default_factory=list)
     hidden_because: str = ""
     has_varying_fields: bool = False
-    data_differs_by_rank: bool = False
+    data_differs_by_rank: bool = False  # though a sampler splits it as if it were one
 
 
 def by_worker(rank: RankEpoch, values: np.ndarray) -> dict[int, np.ndarray]:
@@ -77,12 +77,16 @@ class Identifier:
         self._setups = setups if len(setups) == len(ranks) else []
         self._lengths = [setup.length or 0 for setup in self._setups]
         self._length = max(self._lengths, default=0)
+        rereads = (rank.reread for rank in ranks)
+        self._rereads = [each for each in rereads if each and each.repeatable and not each.changed_by_reading]
 
     def identify(self, otherwise: int | None) -> Identity:
         """`otherwise` is the data set's size where it is neither given nor seen."""
         basis, keys, facts = self._keys()
         samples = self._given or self._seen_length(basis, keys) or otherwise
-        return Identity(samples, basis, keys, data_differs_by_rank=self._data_differs is True, **facts)
+        is_one_list = len({(setup.subset, setup.length) for setup in self._setups}) == 1
+        differs = is_one_list and self._splits and not all(self._fields_alike.values())
+        return Identity(samples, basis, keys, data_differs_by_rank=differs, **facts)
 
     def _all(self, name: str) -> Keys:
         found = [
@@ -145,13 +149,23 @@ class Identifier:
             return None
         if len(set(self._lengths)) > 1:
             return True
-        firsts = [rank.reread.first for rank in self._ranks if rank.reread and rank.reread.repeatable]
-        if len(firsts) < len(self._ranks):
+        if not self._fields_alike:
             return None
-        alike = [
-            name for name in firsts[0] if all(np.array_equal(firsts[0][name], each.get(name, ())) for each in firsts)
+        first = self._rereads[0].first
+        telling = [
+            name for name, is_alike in self._fields_alike.items() if is_alike and fields.variety(first[name]) > 0.9
         ]
-        return len(alike) < len(firsts[0]) and not any(fields.variety(firsts[0][name]) > 0.9 for name in alike)
+        return not all(self._fields_alike.values()) and not telling
+
+    @cached_property
+    def _fields_alike(self) -> dict[str, bool]:
+        """Whether each field was the same on all ranks, in the samples that were read again. Empty where not known."""
+        if len(self._rereads) < len(self._ranks):
+            return {}
+        first = self._rereads[0].first
+        return {
+            name: all(np.array_equal(first[name], each.first.get(name, ())) for each in self._rereads) for name in first
+        }
 
     @cached_property
     def _differs_by_our_seeds(self) -> bool:

@@ -42,9 +42,9 @@ def _sources_of(delivery: Delivery, rank: RankEpoch) -> np.ndarray | None:
     """Each sample's place among the declared sources, or -1."""
     declared, ranges = delivery.declared, _ranges(delivery)
     keys = rank.ids if declared.source_ranges and rank.ids is not None else rank.indices
-    if (
-        column := rank.contents.get(declared.source_field or "", rank.fetched.get(declared.source_field or ""))
-    ) is not None and declared.source_field:
+    # Each is in the order of its own keys: a collate function may sort.
+    table = rank.fetched if rank.ids is None and (declared.source_field or "") in rank.fetched else rank.contents
+    if declared.source_field and (column := table.get(declared.source_field)) is not None:
         spellings: list[list[int | str]] = [
             [name, *([int(name)] if name.isdecimal() else [])] for name in declared.mixture
         ]

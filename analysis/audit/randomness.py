@@ -22,7 +22,7 @@ def _first_batch_that_counts(delivery: Delivery) -> int | None:
         return 0 if reread.follows_seeds else None
     if delivery.identity.basis == "ids" and len(delivery.epochs) > 1:
         ranks = len(delivery.ranks)
-        for tables in tables_of(delivery)[:1]:
+        for tables in list(tables_of(delivery).values())[:1]:
             contents = [fields.combined(table, table) for table in tables]
             _, first, second = changed_between(delivery.identity.keys, [contents[:ranks], contents[ranks:]])
             return 1 if (first != second).any() else None

@@ -11,13 +11,13 @@ from feedbench.analysis.audit.findings import UNKNOWN, Finding, Severity
 from feedbench.analysis.text import count, listed
 
 _WHERE = {
-    "first": "Restored from a third of the way into epoch 0",
-    "second": "Restored a second time in epoch 0",
-    "later": "Restored from a third of the way into epoch 1",
-    "later_told": "Restored from a third of the way into epoch 1, after set_epoch(1)",
+    "first": "Restored from a third of the way into epoch {}",
+    "further": "Restored from two thirds of the way into epoch {}",
+    "second": "Restored a second time in epoch {}",
     "last_batch": "Restored from just after epoch 0's last batch",
     "after_end": "Restored from after epoch 0's end",
 }
+_IN_AN_EPOCH = ("first", "further", "second")
 _ON_ANOTHER_SHAPE = "Save the numbers of workers and ranks, and refuse others, or make the place independent of them"
 Problem = tuple[Severity, str, str]  # with the cause, and what to say
 
@@ -53,6 +53,7 @@ class Judge:
         assert delivery.resume
         self._delivery, self._keys_of = delivery, keys_of
         self._unbroken: list[list[Delivered]] = delivery.resume.unbroken or [list(delivery.epochs[0])]
+        self._has_a_control = bool(delivery.resume.unbroken)  # which records of version 1 lack
         self._draws = delivery.replaces or bool(delivery.declared.mixture)
 
     def _keys(self, passes: list[Delivered]) -> np.ndarray:
@@ -74,7 +75,7 @@ class Judge:
         if restore.stop in ("last_batch", "after_end"):
             following = next((each for each in restore.passes if any(rank.samples for rank in each)), restore.passes[0])
             return self._next_epoch(following)
-        found = self._rest(restore, epoch=int(restore.stop.startswith("later")))
+        found = self._rest(restore, restore.epoch)
         if len(restore.passes) > 1 and not (found and found[0] == "fail"):
             return self._next_epoch(restore.passes[1]) or found
         return found
@@ -133,7 +134,7 @@ class Judge:
         if skipped > max(leeway, len(after) - 1 if restore.shape else 0):
             problems.append(f"{count(skipped, 'sample')} never came{self._examples(np.setdiff1d(unbroken, both))}")
         if not problems:
-            if restore.shape or not self._delivery.resume or not self._delivery.resume.unbroken:
+            if restore.shape or not self._has_a_control:
                 return None
             return (
                 "warn",
@@ -151,7 +152,7 @@ class Judge:
 
     def _skipped_in_a_cut_epoch(self, restore: Restore, both: np.ndarray) -> int:
         """Of those that the unbroken run brought next. Later ones may only have been put off."""
-        if restore.shape or self._draws or not self._delivery.resume or not self._delivery.resume.unbroken:
+        if restore.shape or self._draws or not self._has_a_control:
             return 0
         done = sum(each.samples for each in restore.before) // len(self._unbroken[0])
         soon = [keys[done : (done + len(keys)) // 2] for keys in map(self._keys_of, self._unbroken[0])]
@@ -161,14 +162,20 @@ class Judge:
         after = restore.passes[0]
         if restore.shape:
             return "shape_changed", f"It took the state without complaint. {_ON_ANOTHER_SHAPE}"
-        if epoch and not self._is(after, 1, from_the_start=False) and self._is(after, 0, from_the_start=False):
+        is_epoch_0s = self._is(after, 0, from_the_start=False) and not self._is(after, epoch, from_the_start=False)
+        if is_epoch_0s and restore.stop != "second":
             return "epoch_not_saved", "It went on in epoch 0's order. Keep the epoch in the state, and shuffle by it"
-        if starts_over:
+        if starts_over and restore.stop != "second":
             return "place_not_saved", "It began the epoch anew. The state must hold the place in the epoch"
-        if restore.stop == "second":
-            return "second_restore", (
-                "The first restore was right, so a restored loader saves a wrong place. It must count from the epoch's "
-                "start, and not from the restore"
+        if restore.stop == "second" and self._has_a_control:
+            kept = (
+                "count from the epoch's start, and not from the restore"
+                if surplus
+                else "keep the restored epoch and seed"
+            )
+            return (
+                "second_restore",
+                f"The unbroken run's state is right there, so a restored loader saves a wrong one. It must {kept}",
             )
         if surplus < 0 and repeated <= 0:
             return "state_ahead", (
@@ -200,17 +207,21 @@ def resume_mismatch(delivery: Delivery) -> Iterator[Finding]:
     if resume.error:
         yield Finding("resume_mismatch", "fail", f"{resume.error}.", "save_fails")
     judge = Judge(delivery, keys_of or (lambda each: np.empty(0)))
-    problems = {each.stop: judge.problem(each) for each in resume.restores if keys_of or each.error}
-    if problems.get("later") and "later_told" in problems:
-        if not (told := problems["later_told"]) or told[0] == "warn":
-            owner = (delivery.ranks[0].help and delivery.ranks[0].help.set_epoch_on) or "sampler"
-            if told != problems["later"]:
+    restores = sorted(
+        resume.restores, key=lambda each: (each.stop not in _IN_AN_EPOCH, each.epoch, each.stop == "second")
+    )
+    was_told = any(each.was_told for each in restores)
+    for restore in restores:
+        if not (keys_of or restore.error) or not (problem := judge.problem(restore)):
+            continue
+        if was_told and restore.epoch and not restore.was_told:
+            if problem != next(judge.problem(each) for each in restores if each.was_told):
+                owner = delivery.ranks[0].help.set_epoch_on if delivery.ranks[0].help else None
                 delivery.notes.append(
-                    "A restore in a later epoch is right only because feedbench first called set_epoch() on the "
-                    f"{owner} with the saved epoch. The state does not hold it, so your checkpoint and loop must."
+                    "A restore in a later epoch goes on in that epoch only because feedbench first called "
+                    f"set_epoch() on the {owner or 'sampler or data set'}. Your checkpoint must hold the epoch, and "
+                    "your loop must do the same."
                 )
-        del problems["later"]
-    for restore in resume.restores:
-        if problem := problems.get(restore.stop):
-            where = _WHERE.get(restore.stop, f"Restored with {restore.shape}")
-            yield Finding("resume_mismatch", problem[0], f"{where}, {problem[2]}.", problem[1])
+            continue
+        where = f"Restored with {restore.shape}" if restore.shape else _WHERE[restore.stop].format(restore.epoch)
+        yield Finding("resume_mismatch", problem[0], f"{where}, {problem[2]}.", problem[1])

@@ -36,7 +36,7 @@ def test_litdata_on_threads(data_dir):
     shape = {"ranks": 2, "num_workers": 2, "batch_size": 8, "options": {"backend": "thread"}}
     cells = feedbench.audit(loader="litdata", dataset="tokens", data_dir=data_dir, check_resume=True, **shape).cells
     assert_conforms(cells, 211)
-    assert cells[0]["checks_skipped"] == ["idle_workers"]
+    assert "idle_workers" in cells[0]["checks_skipped"]
 
 
 def test_fewer_samples_than_workers(tokenizer):

@@ -1,6 +1,7 @@
 """Users' own loaders, through `audit` and from their tests."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,8 @@ def audit(names, **settings):
 
 def test_verdicts_and_resume():
     cells = audit("sound shares tuples unsplit uneven endless")
-    assert [cell["verdict"] for cell in cells.values()] == ["pass", "pass", "unchecked", "fail", "fail", "fail"]
-    assert "duplicates" in cells["tuples"]["checks_skipped"]
-    assert "Every worker of every rank reads the same" in message(cells["unsplit"], "duplicates")
+    assert [cell["verdict"] for cell in cells.values()] == ["pass", "pass", "pass", "fail", "fail", "fail"]
+    assert re.search("Ranks 0 and 1 got .* Workers 0 and 1 of rank 0", message(cells["unsplit"], "duplicates"))
     assert (kinds(cells["uneven"])["uneven_ranks"], cells["uneven"]["epochs"][0]["batches"]) == ("fail", [20, 10])
     assert "does not seem to end" in message(cells["endless"], "duplicates")
 
@@ -48,17 +48,18 @@ DATASET = TensorDataset(torch.randn(100, 2), torch.arange(100))
 def test_a_finished_loader_is_audited_as_it_is():
     assert feedbench.assert_delivery(DataLoader(DATASET, 8, shuffle=True, num_workers=2), id_key=1) == []
     careless = DataLoader(DATASET, 8, sampler=RandomSampler(DATASET, replacement=True))
-    with pytest.raises(feedbench.DeliveryError, match=r"(?s)2 problems.*fail  duplicates.*replacement"):
+    with pytest.raises(feedbench.DeliveryError, match=r"(?s)1 problem.*fail  duplicates \(replacement\)"):
         feedbench.assert_delivery(careless, id_key=1)
-    with pytest.raises(AssertionError, match="no ids"):
-        feedbench.assert_delivery(careless, strict=True)
+    with pytest.raises(AssertionError, match="Not checked: duplicates, missing"):
+        feedbench.assert_delivery((torch.rand(8, 2) for _ in range(3)), strict=True)
 
 
-def test_declared_losses_only_warn():
+def test_drop_last_only_warns_and_passes_the_gate_once_declared():
     loader = DataLoader(DATASET, 8, shuffle=True, drop_last=True)
-    with pytest.raises(feedbench.DeliveryError, match=r"looks like drop_last.*max_missing=4"):
-        feedbench.assert_delivery(loader, id_key=1)
-    warnings = feedbench.assert_delivery(feedbench.declare(loader, max_missing=4), id_key=1)
+    with pytest.raises(feedbench.DeliveryError, match=r"drop_last.*max_missing=4"):
+        feedbench.assert_delivery(loader, strict=True)
+    assert [finding.cause for finding in feedbench.assert_delivery(loader)] == ["drop_last"]
+    warnings = feedbench.assert_delivery(feedbench.declare(loader, max_missing=4), strict=True)
     assert [(finding.kind, finding.severity) for finding in warnings] == [("missing", "warn")]
 
 
@@ -66,6 +67,6 @@ def test_a_function_is_audited_on_several_ranks_and_leaves_no_files():
     def make(ctx):
         return DataLoader(range(100), ctx.batch_size, shuffle=True)
 
-    with pytest.raises(feedbench.DeliveryError, match="The ranks read the same samples"):
-        feedbench.assert_delivery(make, samples=100, ranks=2)
+    with pytest.raises(feedbench.DeliveryError, match="ranks_alike"):
+        feedbench.assert_delivery(make, ranks=2)
     assert list(Path().iterdir()) == []

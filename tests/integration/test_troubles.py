@@ -65,7 +65,7 @@ def test_each_way_to_resume_wrongly_gets_its_cause():
 
 def test_torchdata_needs_the_epoch_from_the_loop_and_repeats_samples_on_fewer_ranks():
     alone, on_two = audit("stateful", check_resume=True, ranks=[1, 2])
-    assert alone["verdict"] == "pass" and "first called set_epoch() on the sampler" in notes(alone)
+    assert alone["verdict"] == "pass" and "first called set_epoch() on the sampler." in notes(alone)
     assert causes(on_two) == {"shape_changed"}
     assert "--ranks 1 --batch-size 16" in message(on_two, "resume_mismatch")
 

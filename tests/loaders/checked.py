@@ -48,4 +48,5 @@ class _Checked:
 def make(ctx):
     built_in = BUILT_IN[ctx.options["name"]]
     loader = importlib.import_module(built_in.module).make(replace(ctx, options=built_in.options().model_dump()))
-    return declare(_Checked(ctx, loader), **vars(declaration_of(loader)))
+    declared = declaration_of(loader)
+    return declare(_Checked(ctx, loader), declared.shuffles, declared.max_missing, declared.max_duplicates)

@@ -1,11 +1,16 @@
 """The libraries as people set them up, on the prepared data that each test gives."""
 
+import os
+import shutil
+
 import datasets
 import litdata
 import ray.data
 import streaming
 import webdataset as wds
-from torch.utils.data import DataLoader, Dataset
+from datasets.distributed import split_dataset_by_node
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import feedbench
 
@@ -14,9 +19,22 @@ def _torch(ctx, dataset, **more):
     return DataLoader(dataset, ctx.batch_size, num_workers=ctx.num_workers, **more)
 
 
-def lit(ctx):
-    dataset = litdata.StreamingDataset(ctx.path("litdata"), shuffle=True)
-    return litdata.StreamingDataLoader(dataset, batch_size=ctx.batch_size, num_workers=ctx.num_workers)
+def lit(ctx, kind=litdata.StreamingDataLoader, **settings):
+    dataset = litdata.StreamingDataset(ctx.path("litdata"), shuffle=True, **settings)
+    return kind(dataset, batch_size=ctx.batch_size, num_workers=ctx.num_workers)
+
+
+def lit_keeps_all(ctx):
+    return lit(ctx, drop_last=False)
+
+
+def lit_keeps_the_epoch(ctx):
+    class Loader(litdata.StreamingDataLoader):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.dataset.current_epoch = state["current_epoch"]
+
+    return lit(ctx, Loader)
 
 
 def _stream(ctx):
@@ -40,8 +58,50 @@ def hf_mended(ctx):
     return _torch(ctx, _stream(ctx).shuffle(seed=0, max_buffer_input_shards=1))
 
 
-def _tars(ctx, **settings):
-    dataset = wds.WebDataset(ctx.shards("webdataset"), **{"shardshuffle": False} | settings)
+def hf_stateful(ctx):
+    return StatefulDataLoader(_stream(ctx).shuffle(seed=0, buffer_size=50, max_buffer_input_shards=1), ctx.batch_size)
+
+
+def hf_filtered(ctx):
+    return _torch(
+        ctx, split_dataset_by_node(_stream(ctx), ctx.rank, ctx.world_size).filter(lambda row: row["id"] >= 50)
+    )
+
+
+def hf_first_exhausted(ctx, strategy="first_exhausted"):
+    rows = datasets.Dataset.from_parquet(ctx.shards("parquet"), cache_dir=ctx.scratch)
+    parts = rows.select(range(360)), rows.select(range(360, 400))
+    mixed = datasets.interleave_datasets(list(parts), [0.5, 0.5], seed=0, stopping_strategy=strategy)
+    return _torch(ctx, mixed, sampler=DistributedSampler(mixed, drop_last=True))
+
+
+def hf_all_exhausted(ctx):
+    return hf_first_exhausted(ctx, "all_exhausted")
+
+
+def _prepared_by_accelerate(ctx, split=False, **settings):
+    import accelerate
+
+    rows = [(float(number), number % 3) for number in range(205)]
+    loader = _torch(ctx, rows, **{"sampler": DistributedSampler(rows)} if split else {"shuffle": True})
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(**settings))
+    return accelerator.prepare(loader)
+
+
+def accelerate_alone(ctx):
+    return _prepared_by_accelerate(ctx)
+
+
+def accelerate_after_a_sampler(ctx):
+    return _prepared_by_accelerate(ctx, split=True)
+
+
+def accelerate_stateful(ctx):
+    return _prepared_by_accelerate(ctx, use_stateful_dataloader=True, use_seedable_sampler=True, data_seed=1)
+
+
+def _tars(ctx, shards=None, **settings):
+    dataset = wds.WebDataset(shards or ctx.shards("webdataset"), **{"shardshuffle": False} | settings)
     return dataset.map(lambda sample: {"id": int(sample["__key__"])})
 
 
@@ -59,6 +119,21 @@ def wds_by_node(ctx):
 
 def wds_unsplit(ctx):
     return _torch(ctx, _tars(ctx, nodesplitter=None))
+
+
+def wds_resampled(ctx, workers_told=True):
+    samples = ctx.data.manifest.samples // (ctx.num_workers if workers_told else 1)
+    return _torch(ctx, _tars(ctx, resampled=True).with_epoch(samples))
+
+
+def wds_epoch_on_the_data_set(ctx):
+    return wds_resampled(ctx, workers_told=False)
+
+
+def wds_swallows(ctx):
+    first, *others = ctx.shards("webdataset")
+    os.truncate(cut := shutil.copy(first, ctx.scratch), os.path.getsize(first) // 3)
+    return _torch(ctx, _tars(ctx, [cut, *others], shardshuffle=32, handler=wds.warn_and_continue))
 
 
 def wds_detshuffle(ctx):

@@ -135,7 +135,7 @@ class Counting:
         batches = np.reshape(order[ctx.rank :: ctx.world_size], (-1, ctx.batch_size))
         start, self.start = self.start, self.start if self.fault == "next_epoch_short" else 0
         self.done = 0 if self.fault == "second_restore" else start
-        for batch in batches[start:][:: -1 if self.fault == "order_differs" and start else 1]:
+        for batch in batches[start:, :: -1 if self.fault == "order_differs" and start else 1]:
             self.done += 1
             yield (batch[:, None] / 2,)
         self.done = 0

@@ -123,7 +123,7 @@ def test_the_search_lands_near_the_best_in_a_fraction_of_the_time():
         (
             {"rates": {"a": [100, 100]}, "also": [record_of(cell_of("a"), 200, 2, twice=True)]},
             1,
-            "new fail duplicates",
+            "new fail missing",
         ),
         ({"rates": {}, "also": [record_of(cell_of("a"), 1, error="boom", ranks=[])]}, 1, "boom"),
         ({"rates": {"a": [70, 71, 69]}, "step": "none"}, 2, "step was sleep:5 and is none"),

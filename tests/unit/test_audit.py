@@ -113,9 +113,10 @@ def test_findings_give_counts_ids_ranks_and_workers():
     ranks = [rank_of([epoch_of([[0, 1], [2, 3]], 2, declared=1)]), rank_of([epoch_of([[4, 5], [6, 0]], 2)], 1)]
     said = {finding.kind: finding.message for finding in audit(ranks, 8, own_data=False).findings}
     assert (
-        "1 sample of the 8 in epoch 0 came again: id 0, from rank 0 (worker 0), rank 1 (worker 1)" in said["duplicates"]
+        "1 sample of the 8 in epoch 0 came again (id 0), from rank 0 (worker 0), rank 1 (worker 1)"
+        in said["duplicates"]
     )
-    assert "1 of 8 samples never came in epoch 0: id 7" in said["missing"]
+    assert "1 of 8 samples never came in epoch 0 (id 7)" in said["missing"]
     assert "stops at len() loses the last 1 batch, 2 of this rank's 4 samples" in said["len_mismatch"]
 
 

@@ -119,11 +119,13 @@ def test_a_collate_function_that_parts_ids_from_contents():
 
 def test_a_generator_from_before_the_fork_and_workers_that_are_seeded_alike():
     rng = np.random.default_rng(0)
-    (finding,) = result_of(shuffled(lambda index: rng.random(2), num_workers=2)).findings
+    (finding,) = result_of(shuffled(lambda index: index + rng.random(2), num_workers=2)).findings
     assert (finding.cause, "workers and epochs" in finding.message) == ("generator_copied", True)
     assert found(shuffled(lambda index: rng.random(2))) == set()
     seeders = np.random.seed, lambda _: np.random.seed(get_worker_info().seed % 2**32)
-    loaders = [shuffled(lambda index: np.random.rand(2), num_workers=2, worker_init_fn=seed) for seed in seeders]
+    loaders = [
+        shuffled(lambda index: index + np.random.rand(2), num_workers=2, worker_init_fn=seed) for seed in seeders
+    ]
     assert list(map(found, loaders)) == [{"seeds_alike"}, set()]
 
 
@@ -165,8 +167,8 @@ def test_workers_that_pack_the_same_documents_each_in_its_own_order():
         documents = (
             np.random.default_rng(n).integers(50_000, size=30 + n % 40) for n in random.sample(order, len(order))
         )
-        tokens = np.concatenate(list(documents))[: 48 * 64 * (len(order) // 100)]
-        return tokens.reshape(-1, 64)
+        tokens = np.concatenate(list(documents))
+        return tokens[: len(tokens) // 512 * 512].reshape(-1, 64)
 
     results = [result_of(DataLoader(Stream(packed, is_split), 8, num_workers=2)) for is_split in (False, True)]
     assert [[finding.cause for finding in result.findings] for result in results] == [["workers_alike"], []]

@@ -95,7 +95,7 @@ class ScriptedRanks:
     def __init__(self, answer):
         self.answer, self.events, self.stops = answer, [], []
 
-    def placement(self, rank):
+    def placement(self, rank, ranks):
         return RankPlacement()
 
     def meeting_point(self):

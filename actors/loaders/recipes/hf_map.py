@@ -8,7 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from feedbench import LoaderContext, declare
-from feedbench.helpers import columns_of, for_datasets, unchanged, worker_settings
+from feedbench.helpers import columns_of, for_datasets, padded_or_dropped, unchanged, worker_settings
 
 
 class WholeBatches(Dataset[Any]):
@@ -26,12 +26,23 @@ class WholeBatches(Dataset[Any]):
         return self._pipeline.tensors(self._pipeline.arrays(columns_of(self._rows[indices])))
 
 
+class Sampler(StatefulDistributedSampler):
+    """The library's state is a rank's count alone, which in another epoch or on other ranks means other samples."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"epoch": self.epoch, "ranks": self.num_replicas}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (ranks := state_dict["ranks"]) != self.num_replicas:
+            raise ValueError(f"this state is for {ranks} ranks, and there are {self.num_replicas}")
+        self.set_epoch(max(self.epoch, state_dict["epoch"]))  # it is loaded as a pass begins, after set_epoch()
+        super().load_state_dict(state_dict)
+
+
 def make(ctx: LoaderContext) -> Any:
     dataset = WholeBatches(ctx)
-    sampler = StatefulDistributedSampler(dataset, ctx.world_size, ctx.rank, ctx.shuffle, ctx.seed, ctx.drop_last)
+    sampler = Sampler(dataset, ctx.world_size, ctx.rank, ctx.shuffle, ctx.seed, ctx.drop_last)
     loader = StatefulDataLoader(
         dataset, ctx.batch_size, sampler=sampler, drop_last=ctx.drop_last, collate_fn=unchanged, **worker_settings(ctx)
     )
-    delivered = ctx.world_size * (len(sampler) - len(sampler) % ctx.batch_size if ctx.drop_last else len(sampler))
-    surplus = delivered - len(dataset)
-    return declare(loader, shuffles=ctx.shuffle, max_missing=max(-surplus, 0), max_duplicates=max(surplus, 0))
+    return declare(loader, shuffles=ctx.shuffle, **padded_or_dropped(ctx, len(sampler)))

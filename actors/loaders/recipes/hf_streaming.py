@@ -17,11 +17,14 @@ class Replaying(ByShard):
     done = restored = 0
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "batches": self.done}
+        return {"epoch": self.epoch, "batches": self.done, "ranks": self.ranks}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.set_epoch(state["epoch"])
-        self.done = self.restored = state["batches"]
+        if state["ranks"] != self.ranks:
+            raise ValueError(f"this state is for {state['ranks']} ranks, and there are {self.ranks}")
+        if state["epoch"] >= self.epoch:  # it is loaded as a pass begins, by when the loop may have moved on
+            self.set_epoch(state["epoch"])
+            self.done = self.restored = state["batches"]
 
     def __iter__(self) -> Iterator[Any]:
         self.done, self.restored = self.restored, 0

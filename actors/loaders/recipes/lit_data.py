@@ -18,6 +18,10 @@ class Loader(StreamingDataLoader):
     def __iter__(self) -> Iterator[Any]:
         return (self.finish(batch) for batch in super().__iter__())
 
+    def load_state_dict(self, obj: dict[str, Any]) -> None:
+        super().load_state_dict(obj)
+        self.dataset.current_epoch = obj["current_epoch"]  # or the next state is saved with the first epoch's order
+
 
 def make(ctx: LoaderContext) -> Any:
     path, samples = ctx.path("litdata"), ctx.data.manifest.samples

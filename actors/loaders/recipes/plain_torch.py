@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from feedbench import LoaderContext, declare
-from feedbench.helpers import worker_settings
+from feedbench.helpers import padded_or_dropped, worker_settings
 
 
 class ImageFiles(Dataset[Any]):
@@ -35,6 +35,4 @@ def make(ctx: LoaderContext) -> Any:
         collate_fn=ctx.collate,
         **worker_settings(ctx),
     )
-    delivered = ctx.world_size * (len(sampler) - len(sampler) % ctx.batch_size if ctx.drop_last else len(sampler))
-    surplus = delivered - len(dataset)
-    return declare(loader, shuffles=ctx.shuffle, max_missing=max(-surplus, 0), max_duplicates=max(surplus, 0))
+    return declare(loader, shuffles=ctx.shuffle, **padded_or_dropped(ctx, len(sampler)))
