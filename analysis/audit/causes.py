@@ -17,6 +17,7 @@ Reason = tuple[str, str]  # a cause, and the sentences that tell it
 _HARMLESS = ("padding", "drop_last")
 _BY_RANK = "Split by rank, with a DistributedSampler or the library's own split by node"
 _BY_WORKER = "Split the data set's __iter__ by torch.utils.data.get_worker_info()"
+_ENDLESS = "The loader does not seem to end, so it was stopped. Give it an epoch's length, or use --max-batches"
 _EVEN_OUT = "It does not happen where ranks x batch size divides the number of samples"
 
 
@@ -36,10 +37,7 @@ class Causes:
         if (not delivery.ids or (again and not is_padding)) and delivery.alike:
             yield self._alike(delivery.alike)
         elif again and any(rank.stopped == "endless" for rank in epoch.ranks):
-            reason = (
-                "The loader does not seem to end, so it was stopped. Give it an epoch's length, or use --max-batches"
-            )
-            yield self._duplicates(("endless", reason))
+            yield self._duplicates(("endless", _ENDLESS))
         elif declared.replacement or declared.mixture:
             yield from self._of_replacement() if declared.replacement else ()
         elif again and not is_padding and (shared := self._choice()):
@@ -102,6 +100,8 @@ class Causes:
             is_stream = not delivery.setup or delivery.setup.is_stream
             own_seed = "They draw at random, so give each worker a seed of its own, such as get_worker_info().seed"
             sentences.append(_BY_WORKER if is_stream and not draws else own_seed)
+        if any(rank.stopped == "endless" for rank in epoch.ranks):
+            sentences.append(_ENDLESS)
         return Finding(
             "duplicates", "fail", f"{'. '.join(sentences)}.", "ranks_alike" if alike.ranks else "workers_alike"
         )
@@ -114,7 +114,7 @@ class Causes:
             steps = self._ranks, self._readers, self._ranks * size, self._readers * size
             is_needed = any(again == -epoch.samples % step for step in steps)
         elif epoch.samples:  # beside a larger loss
-            is_needed = again < self._ranks and 2 * again < epoch.missing
+            is_needed = again < self._ranks * (size if self._batches_are_full else 1) and 2 * again < epoch.missing
         else:
             is_needed = again < self._ranks * (size if self._batches_are_full else 1)
         if not is_needed or not (tally := epoch.tally):

@@ -100,7 +100,7 @@ def test_ray_datas_equal_split_drops_a_row_in_each_epoch(audit):
 
 
 def test_litdatas_second_restore_forgets_the_epoch(audit):
-    plain, mended = audit("lit lit_keeps_the_epoch", "litdata", 200, 4, num_workers=0, epochs=2, check_resume=True)
+    plain, mended = audit("lit lit_keeps_the_epoch", "litdata", 200, 4, num_workers=1, epochs=2, check_resume=True)
     assert (causes(plain), causes(mended)) == ({"second_restore"}, set())
     assert "a second time in epoch 1" in message(plain, "resume_mismatch")
 

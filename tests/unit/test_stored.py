@@ -38,7 +38,7 @@ def test_a_version_1_resume_check():
         parts = (0, 8), (8, 16), (second_restore, 32)
         legs = [[[member, start + a, start + b] for member, start, _ in spans] for a, b in parts]
         path.write_text(json.dumps(record | {"resume": {"legs": legs, "not_offered": None}}))
-        cell = feedbench.load_results("results").cells[0]
+        cell = feedbench.report("results").cells[0]
         assert "resume_mismatch" not in cell["checks_skipped"]
         return [finding["kind"] for finding in cell["findings"]]
 
