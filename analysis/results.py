@@ -69,7 +69,7 @@ class Results:
         for result in self.results:
             for text in result.notes:
                 of_cells[text][result.cell.loader] = None
-        notes += [f"{listed(loaders, 8)}: {text}" for text, loaders in of_cells.items()]
+        notes += [f"{', '.join(loaders)}: {text}" for text, loaders in of_cells.items()]
         if self.run.command == "audit" and not all(cell.is_built_in for cell in self.run.cells):
             notes.append(_AS_UNDER_TORCHRUN)
         timed = [result for result in self.results if result.rates]

@@ -61,6 +61,8 @@ class Setup(Frozen):
     is_stream: bool
     length: int | None  # of its data set, in samples
     sampler_length: int | None = None
+    replicas: int | None = None  # of a DistributedSampler
+    weights: int | None = None  # how many a WeightedRandomSampler has
     subset: int | None = None  # a digest of the indices, where it reads only a part of a data set
     whole_length: int | None = None  # of that data set
     parts: list[int] = Field(default_factory=list)  # the lengths of a ConcatDataset's
@@ -86,6 +88,7 @@ class Inside(Frozen):
     batch_bytes: Array
     draws: list[Draw] = Field(default_factory=list)
     stand_ins: Array | None = None  # the places of samples for which the data set gave another
+    after_errors: Array | None = None  # and of those for which it caught an error, and went on
     nones: int = 0  # samples for which it gave None
     asks_for_its_worker: bool = False  # or for a seed, while it reads a sample
     epochs_in_rank: dict[str, int] = Field(default_factory=dict)  # the loader's attributes with epoch in their name
@@ -119,7 +122,7 @@ class Help(Frozen):
 
 
 # "further" is the unbroken run's state at the place of "second": it tells a bad place from a bad second restore.
-Stop = Literal["first", "further", "second", "last_batch", "after_end", "workers", "ranks"]
+Stop = Literal["first", "further", "second", "told_afterwards", "last_batch", "after_end", "workers", "ranks"]
 
 
 class Restore(Frozen):

@@ -14,7 +14,12 @@ def record_here(
     loader: Any, samples: int | None, epochs: int = 2, id_key: str = "id", max_batches: int | None = None
 ) -> RankRecord:
     loop, offsets = Loop(probe := Probe(id_key, "thorough"), samples), file_offsets()
-    noted = [loop.epoch(loader, number, max_batches) for number in range(epochs)]
+    try:
+        noted = [loop.epoch(loader, number, max_batches) for number in range(epochs)]
+        further = afterwards(loader, loop, noted, offsets)
+    finally:
+        if probe.watch.note_taker:
+            probe.watch.note_taker.close()
     return RankRecord(
         rank=0,
         node=0,
@@ -23,5 +28,5 @@ def record_here(
         setup=probe.setup,
         id_key=id_key,
         epochs=noted,
-        **afterwards(loader, loop, noted, offsets),
+        **further,
     )

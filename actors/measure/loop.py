@@ -105,7 +105,7 @@ class Loop:
                 if delivered > endless or batches > endless:
                     if length := self.samples or probe.length(max(log.sizes)):
                         endless = 4 * length + 1000
-                    if max(delivered, batches) > endless > 0:
+                    if probe.samples_read(max(delivered, batches)) > endless > 0:
                         stopped = "endless"
                         break
                     if not length and time.time() > started + UNBOUNDED_SECONDS:
@@ -118,7 +118,7 @@ class Loop:
             arrived=seconds[0::2],
             finished=seconds[1::2],
             workers=np.array(workers, np.int16),
-            worker_batches=watch.made or None,
+            worker_batches=watch.made if any(watch.made) else None,
             declared_batches=length_of(loader),
             stopped=stopped,
             fetching=watch.fetching(),

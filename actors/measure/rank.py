@@ -23,6 +23,7 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext
 from feedbench.actors.contracts.declaration import declaration_of
 from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.observed import Stopped
 from feedbench.actors.contracts.record import WARM_UP_SHARE, RankEpoch, RankRecord, Work
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.loaders.common import unchanged
@@ -136,7 +137,8 @@ class Rank:
     def build(self) -> Any:
         self.meet()
         self.counters[PHASE] = Phase.BUILDING
-        loader = self.make(self.ctx)
+        with self.loop.probe.watch.watching():  # some start their workers at once
+            loader = self.make(self.ctx)
         if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
             raise TypeError(f"{self.spec.loader.label} returned {loader!r:.60}, not an iterable of batches")
         self.meet()
@@ -213,7 +215,9 @@ class Rank:
         used = [name for name, now in generators.states(generators.generators()).items() if now != self.as_seeded[name]]
         return [name for name in used if name != "torch" or torch.initial_seed() == self.seed]
 
-    def _add_epoch(self, loader: Any, max_batches: int | None = None, stop: Any = None) -> bool:
+    def _add_epoch(
+        self, loader: Any, max_batches: int | None = None, stop: Any = None, stopped_by: Stopped = "deadline"
+    ) -> bool:
         """Returns whether every rank came to its end."""
         number = len(self.epochs)
         if number and isinstance(loader, Iterator):  # a generator is spent after one pass
@@ -222,9 +226,7 @@ class Rank:
         with self._profiled(number, stop) as after_step:
             if self.processes:
                 self.processes.start()
-            epoch = self.epoch(
-                loader, number, max_batches, after_step, "window" if type(stop) is Window else "deadline"
-            )
+            epoch = self.epoch(loader, number, max_batches, after_step, stopped_by)
             self.counters[PHASE] = Phase.WAITING
             was_cut = self.peers.meet(epoch.stopped != "drained")
             fetched = self.downloads.since_last_asked() if self.downloads else None
@@ -237,7 +239,7 @@ class Rank:
         in_warm_up = self.processes.note_early if self.processes else bool
         window = Window(seconds, self.ctx.num_workers, head_start, self.counters, self.peers.arrive, in_warm_up)
         self.loop.at_end = self.peers.arrive
-        if not self._add_epoch(loader, stop=window) or self.spec.whole_samples:
+        if not self._add_epoch(loader, stop=window, stopped_by="window") or self.spec.whole_samples:
             self.epochs[0] = self.epochs[0].model_copy(update={"batches_before_window": window.batches_before})
             return window.settled
         is_remote = self.spec.data and storage.is_remote(self.spec.data.folder)  # then only the first epoch counts

@@ -81,14 +81,14 @@ class WorkerWatch:
 
     def fetching(self) -> Fetching | None:
         sums = np.asarray(self._sums).reshape(-1, _SUMS)
-        sums = sums[1:] if self.made else sums[:1]
+        sums = sums[1:] if any(self.made) else sums[:1]
         if not sums[:, _BATCHES].any():
             return None
         batches, seconds, cpu_seconds, queued_seconds, collate_seconds, watched_seconds = sums.sum(axis=0)
         scale = seconds / watched_seconds if watched_seconds else 0
         return Fetching(
             processes=int(np.count_nonzero(sums[:, _BATCHES])),
-            in_rank=not self.made,
+            in_rank=not any(self.made),
             batches=int(batches),
             seconds=seconds,
             cpu_seconds=cpu_seconds * scale,

@@ -24,7 +24,7 @@ class Notes:
     samples: int | None = None  # that were fetched one by one, less any None
     nones: int = 0
     fingerprints: Fingerprints = field(default_factory=dict)
-    was_replaced: list[bool] = field(default_factory=list)
+    reads: list[int] = field(default_factory=list)  # how each came about: see stand_ins
     asks_for_its_worker: bool = False
     draws: list[Draw] = field(default_factory=list)
     epoch_counters: dict[str, int] = field(default_factory=dict)
@@ -54,16 +54,19 @@ def take(dataset: Any, worker: int, number: int) -> Notes | None:
 
 class NoteTaker:
     def __init__(self) -> None:
-        self.is_on = mmap.mmap(-1, 1)  # shared: persistent workers outlive the audit
+        self._is_over = mmap.mmap(-1, 1)  # shared: persistent workers outlive the audit
         self.latest: Notes | None = None  # of a batch that the rank itself made
         self._rank_pid, self._fetching_pid = os.getpid(), 0
         self._made: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # a fetcher lasts for one pass
+
+    def close(self) -> None:
+        self._is_over[0] = 1
 
     def wrap(self, fetch: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def noted(fetcher: Any, index: Any) -> Any:
             info = get_worker_info()
             in_worker = os.getpid() != self._rank_pid
-            if not self.is_on[0] or self._fetching_pid == os.getpid() or bool(info) != in_worker:
+            if self._is_over[0] or self._fetching_pid == os.getpid() or bool(info) != in_worker:
                 return fetch(fetcher, index)
             number = self._made[fetcher] = self._made.get(fetcher, -1) + 1
             self._fetching_pid = os.getpid()  # a DataLoader inside this one is left alone
@@ -89,7 +92,7 @@ def _fetch_with_notes(fetch: Any, fetcher: Any, index: Any, worker: int, number:
 
     def collating(samples: Any) -> Any:
         nonlocal reads
-        reads = len(tracer.was_replaced)
+        reads = len(tracer.outcomes)
         if fetcher.auto_collation and isinstance(samples, list) and len(samples) <= len(index):
             real = [sample for sample in samples if sample is not None]
             notes.samples, notes.nones = len(real), len(samples) - len(real)
@@ -103,7 +106,7 @@ def _fetch_with_notes(fetch: Any, fetcher: Any, index: Any, worker: int, number:
     finally:
         fetcher.collate_fn = collate
     if reads == notes.samples:
-        notes.was_replaced = tracer.was_replaced[:reads]
+        notes.reads = tracer.outcomes[:reads]
     notes.asks_for_its_worker = tracer.asks_for_its_worker
     moved = [name for name, state in states(found).items() if state != before[name]]
     notes.draws = [Draw(worker=worker, batch=number, generator=name, state=before[name]) for name in moved]

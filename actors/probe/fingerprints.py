@@ -20,19 +20,25 @@ _PASSAGE_TOKENS, _LEAST_TOKENS = 8, 16
 _WEIGHTS = np.random.default_rng(0).integers(1 << 62, size=_PASSAGE_TOKENS) | 1
 
 
-def _fields(value: Any, path: str = "", depth: int = 2) -> Iterator[tuple[str, Any]]:
+def _fields(value: Any, path: str = "", depth: int = 2, rows: int | None = None) -> Iterator[tuple[str, Any]]:
+    """In a batch of so many `rows`, an inner list of another length is one of fields."""
     parts: Iterable[tuple[Any, Any]]
     if depth and isinstance(value, Mapping):
         parts = value.items()
     elif depth and dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
         parts = vars(value).items()
-    elif not path and isinstance(value, tuple | list) and len(value) <= _MOST_IN_A_TUPLE:
+    elif (
+        depth
+        and isinstance(value, tuple | list)
+        and len(value) <= _MOST_IN_A_TUPLE
+        and (not path or rows not in (None, len(value)))
+    ):
         parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     else:
         yield path, value
         return
     for name, part in parts:
-        yield from _fields(part, f"{path}.{name}" if path else str(name), depth - 1)
+        yield from _fields(part, f"{path}.{name}" if path else str(name), depth - 1, rows)
 
 
 def _as_array(value: Any) -> Any:
@@ -103,7 +109,7 @@ def of_batch(batch: Any, size: int, with_passages: bool = False) -> Fingerprints
     if is_list_of_samples(batch) and len(batch) == size:
         return of_samples(list(batch), with_passages)
     found: Fingerprints = {}
-    for name, value in islice(_fields(batch), _MOST_FIELDS):
+    for name, value in islice(_fields(batch, rows=size), _MOST_FIELDS):
         rows = _as_array(value)
         if isinstance(rows, np.ndarray) and rows.shape == (size,) and rows.dtype.kind in "iu":
             found[name] = rows.astype(np.uint64)

@@ -17,6 +17,7 @@ from feedbench.actors.probe.dataloader import Handed, WorkerWatch
 from feedbench.actors.probe.fingerprints import FingerprintLog
 from feedbench.actors.probe.reachable import epoch_counters
 from feedbench.actors.probe.setup import length_of, setup_of, under_subsets
+from feedbench.actors.probe.stand_ins import AFTER_AN_ERROR, AS_ASKED, REPLACED
 
 _SHARE_OF_THE_TIME, _SECONDS_IN_ADVANCE = 0.003, 0.01  # that a timed run may spend on fingerprints
 
@@ -36,14 +37,8 @@ class Probe:
         self.ids, self._contents, self._bytes = IdLog(self.id_key), FingerprintLog(), list[int]()
         self._loader, self._began, self._spent = loader, time.perf_counter(), 0.0
         self.looks_at_contents = True
-        if taker := self.watch.note_taker:
-            taker.is_on[0] = 1
-        try:
-            with self.watch.watching():
-                yield
-        finally:
-            if taker:
-                taker.is_on[0] = 0
+        with self.watch.watching():
+            yield
 
     def look_at(self, batch: Any, size: int) -> None:
         """For each batch, once `ids` has it and for as long as `looks_at_contents`."""
@@ -81,6 +76,11 @@ class Probe:
         iterations = [handed.iteration for handed in self.watch.handed.values()]
         return sum((length_of(each.dataset) or 0) * (1 if each.collates else batch_size) for each in iterations)
 
+    def samples_read(self, counted: int) -> int:
+        """By the samplers' count where there is one, since a batch's first axis need not be its samples."""
+        collating = [each for each in self.watch.handed.values() if each.iteration.collates]
+        return sum(len(each.indices or ()) for each in collating) or counted
+
     def notes(self, drained: bool) -> dict[str, Any]:
         """The fields of the epoch's record."""
         sizes = np.array(self.ids.sizes, np.int32)
@@ -88,6 +88,11 @@ class Probe:
         handed = self._source(len(sizes), drained)
         if handed:
             found |= self._from_the_dataloader(handed, sizes, found["ids"] is not None)
+        elif len(self.watch.handed) == 1 and len(sizes) and not self.setup:
+            (only,) = self.watch.handed.values()
+            setup = setup_of(only.iteration, counts_samples=only.sizes[:2] == self.ids.sizes[:2])
+            self.setup = setup.model_copy(update={"batch_size": None, "has_batch_sampler": False})
+            self.dataset = only.iteration.dataset
         if self.depth == "thorough":
             found["inside"] = self._inside(handed, len(sizes))
         pids = self.watch.worker_pids()
@@ -123,17 +128,20 @@ class Probe:
             found["fetched"] = log.columns()
         if not self.setup:
             self.setup, self.dataset = setup_of(iteration, iteration.collates or "indices" in found), iteration.dataset
+        if has_ids and not self.setup.parts:  # they would only double the record
+            found.pop("indices", None)
         return found
 
     def _inside(self, handed: Handed | None, batches: int) -> Inside:
         notes = [each for each in (handed.notes[:batches] if handed else ()) if each]
-        replaced = [was for each in notes for was in each.was_replaced or [False] * (each.samples or 0)]
+        reads = np.array([read for each in notes for read in each.reads or [AS_ASKED] * (each.samples or 0)])
         iteration = handed and handed.iteration
         roots = {"dataset": iteration.dataset, "sampler": iteration.sampler} if iteration else {}
         return Inside(
             batch_bytes=np.array(self._bytes, np.int64),
             draws=[draw for each in notes for draw in each.draws],
-            stand_ins=np.flatnonzero(replaced),
+            stand_ins=np.flatnonzero(reads == REPLACED),
+            after_errors=np.flatnonzero(reads == AFTER_AN_ERROR),
             nones=sum(each.nones for each in notes),
             asks_for_its_worker=any(each.asks_for_its_worker for each in notes),
             epochs_in_rank=epoch_counters(**roots or {"loader": self._loader}),

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler
+from torch.utils.data import ConcatDataset, DistributedSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from feedbench.actors.compat.torch import Iteration
 from feedbench.actors.contracts.observed import Setup
@@ -49,6 +49,10 @@ def setup_of(iteration: Iteration, counts_samples: bool) -> Setup:
     if not iteration.is_stream and facts["length"]:
         batches = length_of(iteration.sampler)
         facts["sampler_length"] = batches and batch_size and batches * batch_size
+        facts["replicas"] = next((each.num_replicas for each in samplers if isinstance(each, DistributedSampler)), None)
+        facts["weights"] = next(
+            (len(each.weights) for each in samplers if isinstance(each, WeightedRandomSampler)), None
+        )
         chooser = next((each for each in samplers if isinstance(each, SubsetRandomSampler)), None)
         if chooser is not None or isinstance(dataset, Subset):
             chosen = np.arange(len(dataset)) if chooser is None else np.asarray(chooser.indices, np.int64)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+AS_ASKED, AFTER_AN_ERROR, REPLACED = range(3)
 _SEEDS = frozenset(("get_worker_info", "initial_seed", "manual_seed", "seed"))
 
 
@@ -24,7 +25,7 @@ class ReadTracer:
     """Follows the calls of __getitem__ while one batch is fetched."""
 
     def __init__(self) -> None:
-        self.was_replaced: list[bool] = []  # for each outermost call
+        self.outcomes: list[int] = []  # of each outermost call
         self.asks_for_its_worker = False
         self._reads: list[_Read] = []
 
@@ -43,7 +44,7 @@ class ReadTracer:
             dataset, index = _arguments(frame)
             if not self._reads or issubclass(type(dataset), Dataset) or dataset is self._reads[-1].dataset:
                 if not self._reads:
-                    self.was_replaced.append(False)
+                    self.outcomes.append(AS_ASKED)
                 self._reads.append(_Read(dataset, index))
                 frame.f_trace_lines = False
                 return self._in_read
@@ -59,7 +60,9 @@ class ReadTracer:
             self._reads.pop()
             tried_another = read.caught and _differ(_arguments(frame)[1], read.index)
             if tried_another or (read.inner and value is read.inner[0]):
-                self.was_replaced[-1] = True
+                self.outcomes[-1] = REPLACED
+            elif read.caught:
+                self.outcomes[-1] = max(self.outcomes[-1], AFTER_AN_ERROR)
             if self._reads and (outer := self._reads[-1]).dataset is read.dataset and _differ(outer.index, read.index):
                 outer.inner = (value,)
         return self._in_read

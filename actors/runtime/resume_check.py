@@ -49,6 +49,8 @@ class Restores:
     def run(self) -> Resume:
         if first := self._first(epoch=0, was_told=False):
             self._second(first)
+            if self._saved[0].set_epoch_on:
+                self._restore(Restore(stop="told_afterwards", before=[]), self._saved, "first-0", [(0, self._third)])
             if self._next_epoch:
                 self._later_epoch()
                 self._at_the_end()

@@ -6,6 +6,7 @@ import numpy as np
 
 from feedbench.analysis.audit.coverage import Coverage
 from feedbench.analysis.audit.delivery import Delivery
+from feedbench.analysis.audit.fields import distinct
 from feedbench.analysis.audit.findings import UNKNOWN, Finding
 from feedbench.analysis.audit.ids import Tally
 from feedbench.analysis.audit.order import why_epochs_are_alike
@@ -51,7 +52,13 @@ class Causes:
                     self._padding() if is_padding else self._stretch() or self._no_cause_for_repeats()
                 )
             if lost:
-                shown = self._dropped() or self._split_twice() or self._same_lost() or self._unreadable()
+                shown = (
+                    self._by_its_settings()
+                    or self._dropped()
+                    or self._split_twice()
+                    or self._same_lost()
+                    or self._unreadable()
+                )
                 yield self._missing(shown or self._no_cause_for_losses())
 
     def _finding(self, kind: str, said: str, reason: Reason, bounds: list[tuple[int, int]]) -> Finding:
@@ -171,7 +178,21 @@ class Causes:
                 "counts for each worker: divide it by the workers, or set it on the loader.",
                 "epoch_per_worker",
             )
-        if (
+        if epoch.tally and 4 * epoch.unique < min(epoch.delivered, epoch.samples or 0) and self._draws_no_others():
+            setup = delivery.setup
+            cause, told = "same_ids_lost", "The same few are drawn in every epoch. Look at the weights"
+            if setup and setup.weights and setup.weights < (setup.length or 0):
+                cause, told = (
+                    "too_few_weights",
+                    (
+                        f"Its WeightedRandomSampler has {setup.weights:,} weights, and draws only that many indices. "
+                        "Give it a weight for each sample, and not for each class"
+                    ),
+                )
+            yield Finding(
+                "missing", "fail", f"Only {epoch.unique:,} of {epoch.samples:,} samples are drawn. {told}.", cause
+            )
+        elif (
             epoch.tally
             and epoch.missing
             and delivery.has_two_whole_epochs
@@ -185,6 +206,11 @@ class Causes:
             )
             yield Finding("missing", "fail", f"{said}. {told}.", cause)
 
+    def _draws_no_others(self) -> bool:
+        delivery = self._delivery
+        every = [keys for number in delivery.compared for keys in delivery.identity.keys[number]]
+        return len(delivery.compared) > 1 and distinct(*every) <= 1.02 * self._epoch.unique
+
     def _stretch(self) -> Reason | None:
         epoch, tally = self._epoch, self._epoch.tally
         if not (tally and epoch.ids and epoch.ids.in_stored_order and (stretch := tally.stretch(lambda n: n > 1))):
@@ -197,6 +223,22 @@ class Causes:
             f"{1 + epoch.duplicates / repeated:.1f} times over, as a shard that is listed twice or a mixture's small "
             "source does. A mixture can be declared: feedbench.declare(loader, mixture=...)"
         )
+
+    def _by_its_settings(self) -> Reason | None:
+        setup, epoch = self._delivery.setup, self._epoch
+        if setup and (setup.replicas or 0) > self._ranks:
+            return (
+                "too_many_replicas",
+                f"Its DistributedSampler has num_replicas={setup.replicas}, for {count(self._ranks, 'rank')}",
+            )
+        if setup and setup.batch_size and not epoch.nones and all(len(rank.sizes) > 1 for rank in epoch.ranks):
+            asked = setup.batch_size * sum(len(rank.sizes) for rank in epoch.ranks)
+            if epoch.size < setup.batch_size and abs(asked - (epoch.samples or 0)) < self._readers * setup.batch_size:
+                return (
+                    "dropped_in_collate",
+                    f"The DataLoader reads batches of {setup.batch_size}, and none came with more than {epoch.size}",
+                )
+        return None
 
     def _dropped(self) -> Reason | None:
         delivery, epoch, setup = self._delivery, self._epoch, self._delivery.setup
@@ -218,7 +260,8 @@ class Causes:
         epoch, samples, size = self._epoch, self._epoch.samples or 0, self._epoch.size
         by_rank = [rank.samples for rank in epoch.ranks]
         by_worker = [int(n) for rank in epoch.ranks for n in np.bincount(rank.workers + 1, rank.sizes) if n]
-        for got in filter(None, (by_rank, by_worker)):
+        is_map_style = self._delivery.setup and not self._delivery.setup.is_stream  # whose workers take whole batches
+        for got in filter(None, (by_rank, [] if is_map_style else by_worker)):
             share, larger = divmod(samples, len(got))
             splits = [[share] * len(got)]
             if self._batches_are_full:

@@ -38,8 +38,9 @@ def _hidden(delivery: Delivery) -> tuple[bool, str]:
 
 
 def _cut(delivery: Delivery) -> tuple[bool, str]:
-    is_unbounded = any(rank.stopped == "unbounded" for rank in delivery.every)
-    return not any(map(is_whole, delivery.epochs)), _UNBOUNDED if is_unbounded else CUT
+    stops = {rank.stopped for rank in delivery.every}
+    reason = _UNBOUNDED if "unbounded" in stops else "the loader did not end" if "endless" in stops else CUT
+    return not any(map(is_whole, delivery.epochs)), reason
 
 
 def _not_an_audit(delivery: Delivery) -> tuple[bool, str]:
@@ -86,19 +87,23 @@ def _idle_workers(delivery: Delivery, epoch: Coverage) -> Iterator[Finding]:
 def _resume_obstacles(delivery: Delivery) -> Obstacles:
     if not (check := delivery.resume):
         return [(True, NOT_ASKED)]
-    if check.not_offered or check.error or any(each.error and not each.shape for each in check.restores):
+    if check.not_offered or check.error:
         return [(bool(check.not_offered), str(check.not_offered))]
     return [
-        (
-            not resume.key_reader(delivery),
-            delivery.hidden_because or "the restored batches' samples could not be told apart",
-        )
+        (not resume.key_reader(delivery), delivery.hidden_because or "the restored samples could not be told apart")
     ]
+
+
+def _resumed(delivery: Delivery, epoch: Coverage) -> Iterable[Finding]:
+    return resume.resume_mismatch(delivery) if delivery.resume and not epoch.number else ()
 
 
 CHECKS = [
     AuditCheck("duplicates", lambda d: [_hidden(d)], lambda d, epoch: Causes(d, epoch).findings()),
-    AuditCheck("missing", lambda d: [_hidden(d), _cut(d), (not d.samples, _NO_LENGTH)]),  # told with the duplicates
+    AuditCheck(
+        "missing",
+        lambda d: [_hidden(d), _cut(d), (not (d.samples or d.declared.replacement or d.declared.mixture), _NO_LENGTH)],
+    ),  # told with the duplicates
     AuditCheck(
         "unknown_ids",
         lambda d: [_hidden(d), (not (d.ids and d.ids.known), "there are no row numbers, so only their count is known")],
@@ -145,7 +150,8 @@ CHECKS = [
             (d.identity.basis not in ("ids", "indices"), "it takes ids or a sampler's indices"),
             (len(d.epochs) < 2, _TWO_EPOCHS),
         ],
-        of_trial=contents.wrong_content,
+        contents.spoiled,
+        contents.wrong_content,
     ),
     AuditCheck(
         "same_randomness",
@@ -162,5 +168,5 @@ CHECKS = [
         lambda d: [(bool(d.declared.mixture) and not mixture.sources(d), _NO_SOURCES)],
         of_trial=lambda d: mixture.mixture_mismatch(d) if d.declared.mixture else (),
     ),
-    AuditCheck("resume_mismatch", _resume_obstacles, of_trial=resume.resume_mismatch),
+    AuditCheck("resume_mismatch", _resume_obstacles, _resumed),
 ]

@@ -7,11 +7,13 @@ import numpy as np
 from feedbench.actors.contracts.observed import Fingerprints
 from feedbench.actors.contracts.record import RankEpoch
 from feedbench.analysis.audit import fields
+from feedbench.analysis.audit.coverage import Coverage
 from feedbench.analysis.audit.delivery import Delivery
 from feedbench.analysis.audit.findings import UNKNOWN, Finding
 from feedbench.analysis.audit.identity import changed_between, is_random
 from feedbench.analysis.text import count, listed
 
+_LARGEST_NUMBER = 1 << 40  # a larger fingerprint is a hash, and a smaller one a label or an id as it is
 _LEAST_CHANGED = 6  # of those read again: a generator that was not found could change fewer by chance
 
 
@@ -31,6 +33,60 @@ def tables_of(delivery: Delivery) -> dict[str, list[Fingerprints]]:
     for stage, tables in found.items():
         found[stage] = [{name: table[name] for name in fields.plain_names(table) if name != id_key} for table in tables]
     return {stage: tables for stage, tables in found.items() if fields.are_whole(passes, tables)}
+
+
+def spoiled(delivery: Delivery, epoch: Coverage) -> Iterator[Finding]:
+    """What one rank's epoch shows by itself."""
+    for number, rank in enumerate(epoch.ranks):
+        if rank.fetched and (found := _placeholders(rank) or _changed_after_fetching(rank, delivery.ranks[0].id_key)):
+            yield Finding("wrong_content", "fail", f"On rank {number} in epoch {epoch.number}, {found[1]}.", found[0])
+            return
+
+
+def _placeholders(rank: RankEpoch) -> tuple[str, str] | None:
+    places = rank.inside.after_errors if rank.inside else None
+    if places is None or len(places) < 2:
+        return None
+    columns = [rank.fetched[name] for name in fields.plain_names(rank.fetched)]
+    alike = [column for column in columns if fields.distinct(column[places]) == 1]
+    if len(places) < rank.samples - 8:
+        is_odd = any(fields.variety(np.delete(column, places)) > 0.9 for column in alike)
+    else:  # all but a few, so there is nothing to hold them against
+        is_odd = bool(alike) and all(
+            column.max() < _LARGEST_NUMBER or fields.distinct(column[places]) == 1 for column in columns
+        )
+    if not is_odd:
+        return None
+    return "placeholder", (
+        f"the data set caught an error for {count(len(places), 'sample')}, and gave one and the same value in their "
+        "place. Mend those files, or leave them out of its list"
+    )
+
+
+def _changed_after_fetching(rank: RankEpoch, id_key: str) -> tuple[str, str] | None:
+    """By a collate function, or by what wraps the DataLoader, such as a prefetcher."""
+    names = [name for name in fields.plain_names(rank.contents) if name != id_key]
+    if not names or any(len(rank.contents[name]) != rank.samples for name in names) or len(rank.sizes) < 4:
+        return None
+    ends = rank.sizes.cumsum()[:-1]
+    read, came = (
+        [frozenset(batch.tolist()) for batch in np.split(fields.combined(table, chosen), ends)]
+        for table, chosen in ((rank.fetched, fields.plain_names(rank.fetched)), (rank.contents, names))
+    )
+    is_telling = any(rank.contents[name].max() >= _LARGEST_NUMBER for name in names)
+    varied = [pair for pair in zip(read, came, strict=True) if min(map(len, pair)) >= 4]
+    if is_telling and (stale := len(set(varied)) - len({batch for _, batch in varied})):
+        return "batch_repeated", (
+            f"{count(stale, 'batch')} came again byte for byte, though other samples had been read for them. Look at "
+            "what wraps the DataLoader, such as a prefetcher"
+        )
+    copies = [batch for samples, batch in zip(read, came, strict=True) if len(samples) >= 4 and len(batch) == 1]
+    if is_telling and len(set(copies)) >= 0.9 * len(came):
+        return (
+            "rows_alike",
+            "different samples were read for each batch, and its rows are all one. Look at the collate function",
+        )
+    return None
 
 
 def wrong_content(delivery: Delivery) -> Iterator[Finding]:

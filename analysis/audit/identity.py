@@ -20,7 +20,10 @@ Keys = list[list[np.ndarray]]  # by epoch, then by rank
 _NO_CONTENTS = "the batches have no ids, and nothing in them could be fingerprinted: see --id-key"
 _ONLY_THE_FIRST = "the batches have no ids, and a timed run fingerprints only the first: run feedbench audit"
 _ONE_EPOCH = "the batches have no ids, and it takes two epochs to see whether their contents can stand for ids"
-_TOO_ALIKE = "the batches have no ids, and their contents are too alike to tell samples apart: add an id field"
+_DIFFERS = (
+    "the data set differs between the ranks, which are seeded differently, and its samples vary too much to compare: "
+    "seed the loader's function alike on all ranks until the data set is built"
+)
 _VARYING = (
     "the batches have no ids, and their contents do not come again in the next epoch, as under random augmentation or "
     "packing: add an id field, or audit with that turned off"
@@ -118,9 +121,15 @@ class Identifier:
         delivered = sum(rank.samples for rank in self._epochs[0])
         most = self._given or (self._length if self._splits else 0) or max(self._length, delivered)
         stable = fields.stable_names(epochs, most if any(map(is_whole, self._epochs)) else None)
+        if self._data_differs and self._every[0].fetched and not is_random(self._ranks):
+            stable = fields.plain_names(tables[0])
         has_varying_fields = len(stable) < len(fields.plain_names(tables[0]))
         if not (names := fields.identifying_names(stable, _readers(self._epochs[0], epochs[0]))):
-            reason = _VARYING if has_varying_fields else _TOO_ALIKE
+            reason = (
+                (_DIFFERS if self._differs_by_our_seeds else _VARYING)
+                if has_varying_fields
+                else _too_alike(self._epochs[0][0], tables[0])
+            )
             return [], {"hidden_because": reason, "has_varying_fields": has_varying_fields}
         keys = [[combined(table, names) for table in epoch] for epoch in epochs]
         return keys, {"has_varying_fields": has_varying_fields}
@@ -169,14 +178,18 @@ class Identifier:
 
     @cached_property
     def _differs_by_our_seeds(self) -> bool:
-        return self._splits and all(rank.help and rank.help.used_in_building for rank in self._ranks)
+        return (
+            bool(self._data_differs)
+            and self._splits
+            and all(rank.help and rank.help.used_in_building for rank in self._ranks)
+        )
 
     def _index_one_data_set(self) -> bool:
         if self._data_differs is False:
             return True
         if self._given:
-            return self._given == self._length and (self._splits or not self._data_differs)
-        return self._differs_by_our_seeds if self._data_differs else self._splits
+            return self._given == self._length and not self._data_differs
+        return self._splits and not self._data_differs
 
     def _seen_length(self, basis: Basis | None, keys: Keys) -> int | None:
         if not self._setups:
@@ -203,6 +216,16 @@ def _readers(epoch: list[RankEpoch], tables: list[Fingerprints]) -> list[Fingerp
         parts = {name: by_worker(rank, column) for name, column in table.items()}
         readers += [{name: parts[name][worker] for name in table} for worker in np.unique(rank.workers).tolist()]
     return readers
+
+
+def _too_alike(rank: RankEpoch, table: Fingerprints) -> str:
+    keys = combined(table, fields.plain_names(table))
+    are_copies = distinct(keys) > 1 and all(distinct(batch) <= 1 for batch in np.split(keys, rank.sizes.cumsum()[:-1]))
+    return (
+        f"the batches have no ids, and rank 0's {len(keys):,} samples have only {distinct(keys):,} different contents"
+        f"{', one for each batch, as when a buffer is yielded again and again' if are_copies else ''}: if that is as "
+        "it should be, add an id field"
+    )
 
 
 def _moves(indices: Keys, contents: Keys) -> bool:

@@ -11,6 +11,7 @@ from feedbench.analysis.audit.findings import UNKNOWN, Finding
 from feedbench.analysis.audit.order import LEAST_TO_TELL_ORDER
 from feedbench.analysis.audit.randomness import draws_that_count
 
+_WORTH_A_NOTE = 0.05
 _SEEDED = "feedbench seeded random, NumPy and torch on each rank with --seed + rank"
 
 
@@ -37,6 +38,13 @@ def notes(delivery: Delivery, findings: list[Finding]) -> Iterator[str]:
             f"{delivery.repeated_share:.1%} of the samples have the contents of another. Nothing in the way that they "
             "come points to the loader, so they are taken for the data's own."
         )
+    if delivery.identity.basis == "indices" and (table := delivery.epochs[0][0].fetched):
+        # Of the field that varies most, so that labels do not count.
+        _, here = np.unique(delivery.identity.keys[0][0], return_index=True)
+        if (share := 1 - max(fields.variety(column[here]) for column in table.values())) > _WORTH_A_NOTE:
+            yield (
+                f"{share:.0%} of rank 0's indices gave the contents of another. That is taken for the data's own doing."
+            )
     if not (given := delivery.ranks[0].help):
         return
     if _needs_set_epoch(delivery):
@@ -55,8 +63,8 @@ def notes(delivery: Delivery, findings: list[Finding]) -> Iterator[str]:
         )
     elif used and delivery.identity.data_differs_by_rank:
         yield (
-            f"{_SEEDED}, and the data set that the loader built from {used} differs between the ranks. It was taken "
-            "for one data set, which it is only if your script seeds all ranks alike before building it."
+            f"{_SEEDED}, and the data set that the loader built from {used} differs between the ranks. If it is meant "
+            "to be one, seed all ranks alike before building it, in your script and in the loader's function."
         )
     drawn = {draw.generator for _, draw in draws_that_count(delivery)} & set(GLOBAL_GENERATORS)
     if drawn and not any(finding.kind == "same_randomness" for finding in findings):

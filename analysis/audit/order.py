@@ -134,7 +134,11 @@ def poor_shuffle(delivery: Delivery) -> Iterator[Finding]:
             0.69 * (delivery.samples or delivery.ids.span) / size,
             len(epoch) * max(delivery.workers, 1),
         )
-        if len(gaps) >= 8 and 0 < (gap := np.median(gaps)) <= min(2 * max(readers, 2), by_chance / 10):
+        if (
+            len(gaps) >= 8
+            and (gaps == 0).mean() < 0.2
+            and 0 < (gap := np.median(gaps)) <= min(2 * max(readers, 2), by_chance / 10)
+        ):
             yield Finding(
                 "poor_shuffle",
                 "warn",

@@ -49,24 +49,29 @@ def key_reader(delivery: Delivery) -> Callable[[Delivered], np.ndarray] | None:
 
 
 class Judge:
-    def __init__(self, delivery: Delivery, keys_of: Callable[[Delivered], np.ndarray]) -> None:
+    def __init__(self, delivery: Delivery, keys_of: Callable[[Delivered], np.ndarray] | None) -> None:
+        """Without `keys_of` it goes by counts alone."""
         assert delivery.resume
-        self._delivery, self._keys_of = delivery, keys_of
+        self._delivery, self._has_keys = delivery, bool(keys_of)
+        self._keys_of = keys_of or (lambda each: np.zeros(each.samples, np.uint64))
         self._unbroken: list[list[Delivered]] = delivery.resume.unbroken or [list(delivery.epochs[0])]
         self._has_a_control = bool(delivery.resume.unbroken)  # which records of version 1 lack
-        self._draws = delivery.replaces or bool(delivery.declared.mixture)
+        self._only_counts = delivery.replaces or bool(delivery.declared.mixture) or not keys_of
 
     def _keys(self, passes: list[Delivered]) -> np.ndarray:
         return np.concatenate(list(map(self._keys_of, passes)))
 
     def _is(self, passes: list[Delivered], epoch: int, from_the_start: bool) -> bool:
         """Whether each rank's samples are the first, or the last, that the unbroken epoch brought it."""
-        if len(passes) != len(self._unbroken[epoch]) or not any(each.samples for each in passes):
+        if not self._has_keys or len(passes) != len(self._unbroken[epoch]) or not any(each.samples for each in passes):
             return False
         pairs = ((self._keys_of(a), self._keys_of(b)) for a, b in zip(passes, self._unbroken[epoch], strict=True))
         return all(
             np.array_equal(a[: len(b)], b[: len(a)] if from_the_start else b[len(b) - len(a) :]) for a, b in pairs
         )
+
+    def starts_over(self, restore: Restore) -> bool:
+        return bool(restore.passes) and self._is(restore.passes[0], restore.epoch, from_the_start=True)
 
     def problem(self, restore: Restore) -> Problem | None:
         if restore.error:
@@ -101,7 +106,7 @@ class Judge:
                     "from its beginning, and hold the epoch or the generator that shuffles"
                 ),
             )
-        if not self._draws and fields.distinct(came) < fields.distinct(expected) - self._leeway(passes):
+        if not self._only_counts and fields.distinct(came) < fields.distinct(expected) - self._leeway(passes):
             return (
                 "fail",
                 UNKNOWN,
@@ -123,7 +128,7 @@ class Judge:
         repeated = len(both) - fields.distinct(both) - (len(unbroken) - fields.distinct(unbroken))
         skipped = fields.distinct(unbroken) - fields.distinct(both)
         starts_over = self._is(after, epoch, from_the_start=True)
-        if self._draws and not starts_over:
+        if self._only_counts and not starts_over:
             repeated, skipped = len(both) - len(unbroken), len(unbroken) - len(both)
         if any(each.stopped != "drained" for each in (*after, *self._unbroken[epoch])):
             skipped = self._skipped_in_a_cut_epoch(restore, both)
@@ -134,7 +139,7 @@ class Judge:
         if skipped > max(leeway, len(after) - 1 if restore.shape else 0):
             problems.append(f"{count(skipped, 'sample')} never came{self._examples(np.setdiff1d(unbroken, both))}")
         if not problems:
-            if restore.shape or not self._has_a_control:
+            if restore.shape or not (self._has_a_control and self._has_keys):
                 return None
             return (
                 "warn",
@@ -152,7 +157,7 @@ class Judge:
 
     def _skipped_in_a_cut_epoch(self, restore: Restore, both: np.ndarray) -> int:
         """Of those that the unbroken run brought next. Later ones may only have been put off."""
-        if restore.shape or self._draws or not self._has_a_control:
+        if restore.shape or self._only_counts or not self._has_a_control:
             return 0
         done = sum(each.samples for each in restore.before) // len(self._unbroken[0])
         soon = [keys[done : (done + len(keys)) // 2] for keys in map(self._keys_of, self._unbroken[0])]
@@ -165,7 +170,8 @@ class Judge:
         is_epoch_0s = self._is(after, 0, from_the_start=False) and not self._is(after, epoch, from_the_start=False)
         if is_epoch_0s and restore.stop != "second":
             return "epoch_not_saved", "It went on in epoch 0's order. Keep the epoch in the state, and shuffle by it"
-        if starts_over and restore.stop != "second":
+        is_whole = len(self._keys(after)) == len(self._keys(self._unbroken[epoch]))
+        if (starts_over or is_whole) and restore.stop != "second":
             return "place_not_saved", "It began the epoch anew. The state must hold the place in the epoch"
         if restore.stop == "second" and self._has_a_control:
             kept = (
@@ -206,13 +212,21 @@ def resume_mismatch(delivery: Delivery) -> Iterator[Finding]:
     assert resume
     if resume.error:
         yield Finding("resume_mismatch", "fail", f"{resume.error}.", "save_fails")
-    judge = Judge(delivery, keys_of or (lambda each: np.empty(0)))
+    judge = Judge(delivery, keys_of)
     restores = sorted(
         resume.restores, key=lambda each: (each.stop not in _IN_AN_EPOCH, each.epoch, each.stop == "second")
     )
     was_told = any(each.was_told for each in restores)
     for restore in restores:
-        if not (keys_of or restore.error) or not (problem := judge.problem(restore)):
+        if restore.stop == "told_afterwards":
+            if keys_of and judge.starts_over(restore) and not judge.starts_over(resume.restores[0]):
+                delivery.notes.append(
+                    "The restore keeps its place only because feedbench did not call set_epoch() after "
+                    "load_state_dict(): with that call the epoch began anew. Your loop must leave it out for the "
+                    "restored epoch."
+                )
+            continue
+        if not (problem := judge.problem(restore)):
             continue
         if was_told and restore.epoch and not restore.was_told:
             if problem != next(judge.problem(each) for each in restores if each.was_told):

@@ -182,6 +182,12 @@ class TestOnOneRay:
         assert slow["data_stall_pct"] > 60
         assert cells["slow_to_decode"]["cpu_seconds_per_sample"] >= 0.0045
 
+    def test_keeping_workers_alive_cures_a_slow_start(self):
+        names = "workers_start_slowly workers_are_kept"
+        restarted, kept = self.run(names, num_workers=1, step="sleep:2", epochs=3).cells
+        assert "keep workers alive" in restarted["diagnosis"]["message"]
+        assert kept["later_epochs_samples_per_sec"] > 2 * restarted["later_epochs_samples_per_sec"]
+
     def test_ddp_keeps_the_ranks_weights_equal_and_survives_uneven_ranks(self):
         settings = {"ranks": 2, "model": own("model"), "id_key": 1}
         assert self.run("tuples", **settings).cells[0]["verdict"] == "pass"

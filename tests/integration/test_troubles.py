@@ -9,7 +9,7 @@ from support import by_function, causes, message, own
 
 import feedbench
 
-SHAPE = {"batch_size": 8, "ranks": 2, "num_workers": 2}
+SHAPE = {"batch_size": 8, "ranks": 2, "num_workers": 2, "stall_timeout": 60}
 
 
 def audit(names, **settings):
@@ -21,7 +21,11 @@ def notes(cell):
 
 
 def test_a_loader_that_asks_for_no_data_brings_its_own_and_its_length_is_seen_unless_it_is_a_share():
-    pairs, share, again, made_up = audit("pairs own_share share_split_again made_up_on_each_rank")
+    names = (
+        "pairs own_share share_split_again made_up_on_each_rank held_out_by_the_global_seed starts_its_workers_at_once"
+    )
+    pairs, share, again, made_up, held_out, at_once = audit(names)
+    assert (held_out["verdict"], at_once["verdict"], at_once["identified_by"]) == ("fail", "pass", "indices")
     assert not Path("data-output").exists()
     assert [pairs[key] for key in ("dataset", "verdict", "samples", "identified_by")] == ["own", "pass", 256, "indices"]
     assert "only because feedbench called sampler.set_epoch(n)" in notes(pairs)
@@ -36,6 +40,7 @@ def test_seeds_contents_and_memory():
     expected = {
         "split_by_the_global_seed": {"seeds_differ"},
         "split_after_seeding": set(),
+        "splits_for_more_ranks": {"too_many_replicas"},
         "jitters": set(),
         "jitters_alike_on_all_ranks": {"seeds_alike"},
         "jitters_by_index": set(),
@@ -56,8 +61,12 @@ def test_seeds_contents_and_memory():
 def test_each_way_to_resume_wrongly_gets_its_cause():
     faults = "save_fails restore_fails place_not_saved second_restore epoch_not_saved state_ahead state_behind"
     faults = [*faults.split(), "next_epoch_short", "epoch_repeated", "order_differs", "shape_changed"]
-    sound, *cells = audit("counting", samples=256, check_resume=True, options={"fault": ["none", *faults]})
-    assert (sound["verdict"], sound["identified_by"]) == ("pass", "contents")
+    options = {"fault": ["none", "set_epoch_clears_the_place", *faults]}
+    sound, cleared, *cells = audit("counting", samples=256, check_resume=True, options=options)
+    assert [(cell["verdict"], "did not call set_epoch()" in notes(cell)) for cell in (sound, cleared)] == [
+        ("pass", False),
+        ("pass", True),
+    ]
     assert [causes(cell) for cell in cells] == [{fault} for fault in faults]
     (cell,) = audit("counting", samples=256, check_resume=True, ranks=1, options={"fault": "order_not_saved"})
     assert causes(cell) == {"order_not_saved"}

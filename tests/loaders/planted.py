@@ -70,6 +70,14 @@ def slow_to_start(ctx):
     return Paced(ctx, 0, first=0.5)
 
 
+def workers_start_slowly(ctx, persistent=False):
+    return _loader(ctx, Rows(), worker_init_fn=lambda _: time.sleep(0.4), persistent_workers=persistent)
+
+
+def workers_are_kept(ctx):
+    return workers_start_slowly(ctx, persistent=True)
+
+
 def slow_to_read(ctx):
     return _loader(ctx, Rows(lambda: time.sleep(0.005) or 0))
 

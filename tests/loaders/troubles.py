@@ -1,5 +1,6 @@
 """Loaders with a trouble, each beside its mended twin. All have 256 samples of their own."""
 
+import itertools
 import os
 import random
 import time
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+import feedbench
 
 SAMPLES = 256
 
@@ -56,6 +59,37 @@ def split_after_seeding(ctx):
 
 def made_up_on_each_rank(ctx):
     return _split(ctx, torch.utils.data.TensorDataset(torch.randn(SAMPLES, 3), torch.randint(5, [SAMPLES])))
+
+
+def held_out_by_the_global_seed(ctx):
+    return _split(ctx, [_pair(index) for index in np.random.permutation(SAMPLES + 40)[:SAMPLES]])
+
+
+class _Repeating:
+    def __init__(self, batches):
+        self.sampler = batches
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class _NeverRestarts:
+    def __init__(self, ctx):
+        data = Made(lambda index: index + torch.rand(3))
+        self.batches = torch.utils.data.BatchSampler(DistributedSampler(data), ctx.batch_size, False)
+        self.iterator = iter(DataLoader(data, batch_sampler=_Repeating(self.batches), num_workers=ctx.num_workers))
+
+    def __iter__(self):
+        return itertools.islice(self.iterator, len(self.batches))
+
+
+def starts_its_workers_at_once(ctx):
+    return feedbench.declare(_NeverRestarts(ctx), shuffles=False)
+
+
+def splits_for_more_ranks(ctx):
+    return DataLoader(data := Made(_pair), ctx.batch_size, sampler=DistributedSampler(data, 4, ctx.rank))
 
 
 def jitters(ctx, **more):
@@ -125,6 +159,7 @@ class Counting:
         self.salt = random.SystemRandom().random() if fault == "order_not_saved" else 0
 
     def set_epoch(self, epoch):
+        self.start *= self.fault != "set_epoch_clears_the_place"
         self.epoch = epoch if self.fault != "epoch_repeated" or not hasattr(self, "was_restored") else self.epoch
 
     def __iter__(self):

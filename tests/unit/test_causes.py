@@ -181,9 +181,44 @@ def test_padding_to_the_longest_in_a_batch_does_not_hide_identity():
 
 
 def test_batches_whose_first_axis_is_not_their_samples():
-    loader = shuffled(lambda index: torch.full([30], index), collate_fn=lambda rows: torch.stack(rows, dim=1))
+    loader = shuffled(lambda index: torch.full([300], index), collate_fn=lambda rows: torch.stack(rows, dim=1))
     result = result_of(loader)
     assert (result.verdict, result.epochs[0].delivered) == ("pass", N)
+
+
+def test_what_goes_wrong_after_the_samples_were_read():
+    class Prefetcher:
+        def __init__(self, arrange):
+            self.inner, self.arrange = shuffled(lambda index: index + torch.rand(2), num_workers=2), arrange
+
+        def __iter__(self):
+            return iter(self.arrange(list(self.inner)))
+
+    assert found(Prefetcher(lambda batches: batches)) == set()
+    assert found(Prefetcher(lambda batches: batches[1:] + batches[-1:])) == {"batch_repeated"}
+    assert result_of(Prefetcher(lambda batches: batches[:-1])).verdict == "fail"
+    copying = shuffled(lambda index: torch.full([2], index), collate_fn=lambda rows: torch.stack([rows[0]] * len(rows)))
+    assert found(copying) == {"rows_alike"}
+
+
+def test_an_error_that_becomes_a_placeholder_and_one_that_is_only_a_cache_miss():
+    class Forgiving(Rows):
+        def __getitem__(self, index):
+            try:
+                return torch.full([2], index + 1 / (index % 10)), index % 3
+            except ZeroDivisionError:
+                return self.make(index), index % 3
+
+    loaders = (
+        DataLoader(Forgiving(make), 8, shuffle=True)
+        for make in (lambda n: torch.zeros(2), lambda n: torch.full([2], -1.0 * n))
+    )
+    assert list(map(found, loaders)) == [{"placeholder"}, set()]
+
+
+def test_a_weight_for_each_class_where_each_sample_needs_one():
+    loaders = (DataLoader(Rows(float), 8, sampler=WeightedRandomSampler([1.0] * weights, N)) for weights in (6, N))
+    assert [found(feedbench.declare(loader, replacement=True)) for loader in loaders] == [{"too_few_weights"}, set()]
 
 
 def test_data_that_holds_every_text_twice_is_not_blamed():
