@@ -3,10 +3,12 @@
 python -m benchmarks.faults [causes cost]
 """
 
+import gc
 import time
 import warnings
 from collections import Counter
-from itertools import cycle
+from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from statistics import median
 
 import numpy as np
@@ -20,32 +22,29 @@ from feedbench.actors.prepare import sample
 from feedbench.actors.probe.probe import Probe
 
 
+def _outcomes(seed):
+    """Of one planted fault, and perhaps of its twin. Prints any that is not as it should be."""
+    warnings.simplefilter("ignore")
+    fault, has_ids = list(planted.FAULTS)[seed % len(planted.FAULTS)], bool(seed % 2)
+    expected, shape = planted.FAULTS[fault][0], planted.shape_for(fault, seed, False, has_ids)
+    found = planted.causes(planted.audited(fault, shape, False))
+    outcomes = [
+        "wrong" if found - {expected, "unknown"} else "right" if expected in found else "unknown" if found else "missed"
+    ]
+    if not seed % 3:
+        outcomes.append(f"twin: {planted.audited(fault, planted.shape_for(fault, seed, True, has_ids), True).verdict}")
+    if set(outcomes) - {"right", "twin: pass"}:
+        row(fault.__name__, shape, found, *outcomes)
+    return [("ids" if has_ids else "no ids", outcome) for outcome in outcomes]
+
+
 def causes():
     """1,026 planted faults, half of them with no ids, and a mended twin for every third"""
-    warnings.simplefilter("ignore")
-    counts = Counter()
-    for seed, fault in zip(range(1026), cycle(planted.FAULTS)):
-        has_ids, expected = bool(seed % 2), planted.FAULTS[fault][0]
-        found = planted.causes(planted.audited(fault, shape := planted.shape_for(fault, seed, False, has_ids), False))
-        outcome = (
-            "wrong"
-            if found - {expected, "unknown"}
-            else "right"
-            if expected in found
-            else "unknown"
-            if found
-            else "missed"
-        )
-        counts[has_ids, outcome] += 1
-        if outcome != "right":
-            row(outcome, fault.__name__, shape, found)
-        if not seed % 3:
-            twin = planted.audited(fault, shape := planted.shape_for(fault, seed, True, has_ids), True)
-            counts[has_ids, f"twin: {twin.verdict}"] += 1
-            if twin.verdict != "pass":
-                row("twin", fault.__name__, shape, *twin.findings, twin.unmade)
-    for (has_ids, outcome), number in sorted(counts.items()):
-        row("ids" if has_ids else "no ids", outcome, number)
+    gc.freeze()
+    with ProcessPoolExecutor() as pool:
+        counts = Counter(chain.from_iterable(pool.map(_outcomes, range(1026))))
+    for outcome, number in sorted(counts.items()):
+        row(*outcome, number)
 
 
 class _Table(Dataset):
