@@ -221,6 +221,11 @@ def test_a_weight_for_each_class_where_each_sample_needs_one():
     assert [found(feedbench.declare(loader, replacement=True)) for loader in loaders] == [{"too_few_weights"}, set()]
 
 
+def test_a_sampler_that_draws_twice_the_length_is_not_taken_for_one_draw_in_each_worker():
+    loader = DataLoader(Rows(float), 8, sampler=WeightedRandomSampler([1.0] * N, 2 * N), num_workers=2)
+    assert found(feedbench.declare(loader, replacement=True)) == set()
+
+
 def test_data_that_holds_every_text_twice_is_not_blamed():
     result = result_of(DataLoader(Stream(lambda order: (f"text {n // 2}" for n in order)), 8, num_workers=2), N)
     assert (result.verdict, "data's own" in result.notes[0]) == ("pass", True)
