@@ -103,7 +103,7 @@ class Loop:
                     stopped = "max_batches"
                     break
                 if delivered > endless or batches > endless:
-                    if length := self.samples or probe.length(max(log.sizes)):
+                    if length := self.samples or probe.length(size):
                         endless = 4 * length + 1000
                     if probe.samples_read(max(delivered, batches)) > endless > 0:
                         stopped = "endless"

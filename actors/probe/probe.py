@@ -77,9 +77,15 @@ class Probe:
         return sum((length_of(each.dataset) or 0) * (1 if each.collates else batch_size) for each in iterations)
 
     def samples_read(self, counted: int) -> int:
-        """By the samplers' count where there is one, since a batch's first axis need not be its samples."""
-        collating = [each for each in self.watch.handed.values() if each.iteration.collates]
-        return sum(len(each.indices or ()) for each in collating) or counted
+        """By the DataLoader's count where the batches are its own, since their first axis need not be the samples."""
+        for each in self.watch.handed.values():
+            if each.iteration.collates and each.batches >= len(self.ids.sizes):
+                return (
+                    len(each.indices or ())
+                    or each.batches * getattr(each.iteration.sampler, "batch_size", 0)
+                    or counted
+                )
+        return counted
 
     def notes(self, drained: bool) -> dict[str, Any]:
         """The fields of the epoch's record."""
@@ -114,6 +120,8 @@ class Probe:
     def _from_the_dataloader(self, handed: Handed, sizes: np.ndarray, has_ids: bool) -> dict[str, Any]:
         iteration, notes, found = handed.iteration, handed.notes[: len(sizes)], dict[str, Any]()
         chosen = np.array(handed.sizes[: len(sizes)], np.int32) if handed.indices is not None else None
+        if iteration.is_stream and notes and all(each and each.samples for each in notes):
+            chosen = np.array([each.samples for each in notes if each], np.int32)
         is_bare = getattr(self._loader, "dataset", None) is iteration.dataset and iteration.collates
         if chosen is not None and is_bare and not has_ids and _says_nothing_of(sizes, chosen, self._ranks):
             sizes, found = chosen, {"sizes": chosen, "contents": {}}

@@ -184,6 +184,13 @@ def test_batches_whose_first_axis_is_not_their_samples():
     loader = shuffled(lambda index: torch.full([300], index), collate_fn=lambda rows: torch.stack(rows, dim=1))
     result = result_of(loader)
     assert (result.verdict, result.epochs[0].delivered) == ("pass", N)
+    stream = DataLoader(Stream(lambda order: (torch.full([300], n) for n in order)), 8, collate_fn=loader.collate_fn)
+    assert result_of(stream, N).verdict == "pass"
+
+
+def test_a_loop_that_replays_its_first_epoch_for_ever_is_stopped():
+    with pytest.raises(feedbench.DeliveryError, match="does not seem to end"):
+        feedbench.assert_delivery(itertools.cycle(shuffled(float)))
 
 
 def test_what_goes_wrong_after_the_samples_were_read():
