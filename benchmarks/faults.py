@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from benchmarks import planted
-from benchmarks.common import main, row
+from benchmarks.common import main, row, timed
 from feedbench.actors.measure.loop import Loop
 from feedbench.actors.prepare import sample
 from feedbench.actors.probe.probe import Probe
@@ -75,6 +75,13 @@ class _Photos(IterableDataset):
             yield torch.from_numpy(pixels.transpose(2, 0, 1).astype(np.float32)), number % 10
 
 
+class _TimedProbe(Probe):
+    seconds = 0.0
+
+    def look_at(self, batch, size):
+        self.seconds += timed(super().look_at, batch, size)
+
+
 def _bare(loader):
     for _ in loader:
         pass
@@ -86,7 +93,6 @@ def cost():
     loaders = {
         "ids": DataLoader(_Table(True, 0.0006), 64, shuffle=True, collate_fn=lambda batch: batch),
         "indices": DataLoader(_Table(False, 0.00062), 64, shuffle=True, collate_fn=lambda batch: batch),
-        "fingerprints of images": DataLoader(_Photos(), 64),
     }
     for name, loader in loaders.items():
         loop, ratios, rates = Loop(Probe("id"), 10**6), [], []
@@ -99,6 +105,9 @@ def cost():
             rates.append(epoch.samples / bare)
         low, high = np.quantile(ratios, [0.25, 0.75]) - 1
         row(name, f"{median(rates):,.0f}/s", f"{median(ratios) - 1:+.1%}", f"{low:+.1%} to {high:+.1%}")
+    loop = Loop(probe := _TimedProbe("id"), 10**6)  # decoding varies by more than this costs, so its time is counted
+    seconds = sum(loop.epoch(DataLoader(_Photos(), 64), 0).finished[-1] for _ in range(3))
+    row("fingerprints of images", f"{3 * 1280 / seconds:,.0f}/s", f"{probe.seconds / seconds:+.1%}")
 
 
 if __name__ == "__main__":

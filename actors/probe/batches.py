@@ -36,6 +36,10 @@ def bytes_in(value: Any, depth: int = 4) -> int:
 
 def size_of(batch: Any) -> int:
     """The samples in a batch that has no ids: the length of its first field that has one."""
+    if type(batch) in (list, tuple, dict):  # the usual, without the slow tests below
+        first = next(iter(batch.values() if type(batch) is dict else batch), None)
+        if type(first) is torch.Tensor and first.ndim:
+            return first.size(0)
     if hasattr(batch, "shape"):
         return batch.shape[0] if batch.shape else 1
     if isinstance(batch, Mapping):
@@ -63,6 +67,9 @@ class IdLog:
 
     def add(self, batch: Any) -> int:
         """Note a batch, and return its size."""
+        if not self.complete:
+            self.sizes.append(size := size_of(batch))
+            return size
         ids = batch.get(self._key) if type(batch) is dict else self._find(batch)
         if type(ids) is torch.Tensor and (values := ids.tolist()) and type(values) is list and type(values[0]) is int:
             self._numbers.fromlist(values)

@@ -122,9 +122,11 @@ class Overlap:
             return "ranks"
         if len(self._readers) > self._ranks:
             are_apart = not ((self._by_rank > 0).sum(axis=1) > 1).any()
-            of_first = self._counts[:, self._of_rank[0] > 0]
-            if self._are_independent(of_first, self._pool / self._ranks if are_apart else self._pool):
-                return "workers" if self._counts.max() == 1 else None
+            of_first = self._counts[:, self._of_rank[0] > 0], self._pool / self._ranks
+            if self._counts.max() == 1 and self._are_independent(
+                *of_first if are_apart else (self._counts, self._pool)
+            ):
+                return "workers"
         return None
 
     def _are_independent(self, counts: np.ndarray, pool: float) -> bool:
@@ -136,7 +138,7 @@ class Overlap:
         spread = _SIGMAS * np.sqrt(expected * unit) * (1 - sizes.mean() / pool)
         has_many_units = expected[0] >= 8 * unit or bool(((totals > 1) != (totals[0] > 1)).any())
         repeats_if_replaced = (sizes / unit * (sizes / unit - 1) / 2).sum() / (pool / unit)
-        fits = (abs(shared - expected) <= np.minimum(spread, expected) + 0.03 * expected).all() and shared.any()
+        fits = (abs(shared - expected) <= np.minimum(spread, 0.75 * expected) + 0.03 * expected).all() and shared.any()
         return bool(fits and has_many_units and repeats_if_replaced > 6)
 
     def is_drawn_with_replacement(self) -> bool:
