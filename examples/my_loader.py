@@ -1,7 +1,7 @@
 """An ordinary DataLoader on its own data, and a model for it.
 
-feedbench audit --loader examples/my_loader.py:make --samples 4096 --ranks 2
-feedbench run --loader examples/my_loader.py:make --samples 4096 --model examples/my_loader.py:Model
+feedbench audit --loader examples/my_loader.py:make --ranks 2
+feedbench run --loader examples/my_loader.py:make --model examples/my_loader.py:Model
 """
 
 import torch

@@ -122,10 +122,8 @@ class Overlap:
             return "ranks"
         if len(self._readers) > self._ranks:
             are_apart = not ((self._by_rank > 0).sum(axis=1) > 1).any()
-            of_first = self._counts[:, self._of_rank[0] > 0], self._pool / self._ranks
-            if self._counts.max() == 1 and self._are_independent(
-                *of_first if are_apart else (self._counts, self._pool)
-            ):
+            pool = self._pool / self._ranks if are_apart else self._pool
+            if all(self._are_independent(self._counts[:, readers > 0], pool) for readers in self._of_rank):
                 return "workers"
         return None
 

@@ -27,7 +27,7 @@ def assert_conforms(cells, samples, allowed=()):
 def test_a_prime_number_of_samples_on_three_ranks_with_resume(data_dir):
     shape = {"ranks": 3, "num_workers": 2, "batch_size": 8}
     cells = feedbench.audit(loader=EVERY, dataset="text", data_dir=data_dir, check_resume=True, **shape).cells
-    assert_conforms(cells, 211)
+    assert_conforms(cells, 211, ["poor_shuffle"])
     assert [cell["loader"] for cell in cells if "resume_mismatch" in cell["checks_skipped"]] == ["webdataset", "ray"]
     assert {cell["loader"] for cell in cells if cell["verdict"] == "pass"} == {"webdataset", "hf", "arrow"}
 

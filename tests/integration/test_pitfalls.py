@@ -133,7 +133,7 @@ def test_datasets_loses_its_shuffle_buffer_in_a_restore(audit):
 def test_accelerate(audit):
     shape = {"ranks": 2, "num_workers": 0, "epochs": 2}
     twice, once = audit("accelerate_after_a_sampler accelerate_alone", "parquet", 205, 1, **shape)
-    assert (causes(twice), causes(once), once["verdict"]) == ({"split_twice"}, {"padding"}, "warn")
+    assert (causes(twice), causes(once), once["verdict"]) == ({"split_twice", "padding"}, {"padding"}, "warn")
     (cell,) = audit("accelerate_stateful", "parquet", 205, 1, check_resume=True, **shape | {"ranks": 1})
     assert "epoch_not_saved" in causes(cell)
 

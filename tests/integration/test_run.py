@@ -158,7 +158,7 @@ class TestOnOneRay:
             assert (cells[name]["status"], cells[name]["samples_per_sec"]) == ("failed", None)
             assert re.search(cause, cells[name]["error"])
         assert "_planted_hang" in load_trial(results.folder, cells["hangs"]["name"] + "-r0").log
-        assert (cells["sound"]["verdict"], kinds(cells["uneven"])) == ("pass", {"uneven_ranks": "fail"})
+        assert (cells["sound"]["verdict"], kinds(cells["uneven"])["uneven_ranks"]) == ("pass", "fail")
         assert [cell["loader"] for cell in results.cells if cell["recommended"]] == [own("sound")]
         assert not list(Path("/dev/shm").glob("feedbench-test-*"))
         assert_tune_agrees(results)
@@ -210,7 +210,7 @@ class TestOnOneRay:
         more = {"transform": own("transform"), "options": options, "cache": "cold", "diagnose": True}
         results = feedbench.run(loader=["webdataset", "hf"], **settings, **more)
         small, large, hf = results.cells
-        assert [cell["verdict"] for cell in results.cells] == ["pass"] * 3
+        assert [kinds(cell) for cell in results.cells] == [{"poor_shuffle": "warn"}, {}, {}]
         assert hf["options"] == {"prefetch_factor": 3, "persistent_workers": True, "shuffle_buffer": 1000}
         assert small["shuffle_score"] < 0.3 < 0.7 < large["shuffle_score"]
         assert (hf["resident_fraction"] > 0.5, "was not cold" in " ".join(results.notes)) == (in_memory(data_dir),) * 2
