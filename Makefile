@@ -16,8 +16,11 @@ demo: setup
 	mkdir -p demo
 	cd demo && "$(BIN)/feedbench" run --dataset text images --time-budget 2m
 
+# The audits time nothing, so the unit tests run beside them. The rest needs the cores to itself.
+AUDITS := $(addprefix tests/integration/test_,loaders.py own_loaders.py pitfalls.py troubles.py)
 test: setup
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" tests/unit & unit=$$!; "$(BIN)/pytest" $(AUDITS); audits=$$?; wait $$unit && [ $$audits = 0 ]
+	"$(BIN)/pytest" tests/integration tests/cluster $(addprefix --ignore=,$(AUDITS))
 
 # No Ray.
 test-fast: setup

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Job, label_of
+from feedbench.actors.contracts.settings import DEFAULT_DATA_DIR
 from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.runtime.trial_runner import TrialRunner
 from feedbench.orchestrator.cluster import capacity
@@ -16,7 +17,8 @@ _MOST_RANKS = _MOST_WORKERS = 2
 
 def plan_to_ask(job: Job) -> Plan | None:
     """None where the job says which data it reads."""
-    if job.samples or job.dataset or not job.loader or any(label_of(each) in BUILT_IN for each in job.loader):
+    names_its_data = job.samples or job.dataset or job.data_dir != DEFAULT_DATA_DIR
+    if names_its_data or not job.loader or any(label_of(each) in BUILT_IN for each in job.loader):
         return None
     shape = {
         "ranks": [min(max(job.ranks or [1]), _MOST_RANKS)],

@@ -100,8 +100,9 @@ def test_ray_datas_equal_split_drops_a_row_in_each_epoch(audit):
 
 
 def test_litdatas_second_restore_forgets_the_epoch(audit):
-    plain, mended = audit("lit lit_keeps_the_epoch", "litdata", 200, 4, num_workers=1, epochs=2, check_resume=True)
-    assert (causes(plain), causes(mended)) == ({"second_restore"}, set())
+    """The built-in loader has the remedy, and test_loaders.py holds it to the same check."""
+    (plain,) = audit("lit", "litdata", 200, 4, num_workers=1, epochs=2, check_resume=True)
+    assert causes(plain) == {"second_restore"}
     assert "a second time in epoch 1" in message(plain, "resume_mismatch")
 
 

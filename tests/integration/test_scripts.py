@@ -48,7 +48,7 @@ def test_each_delivers_the_measured_batches_on_any_ranks(scripts, launcher, rank
         records, batches = zip(
             *(pickle.loads(Path(f"{script.stem}.{r}").read_bytes()) for r in range(ranks)), strict=True
         )
-        found = audit(list(records), 211, own_data=False, batch_size=8)
+        found = audit(list(records), 211, own_data=False, batch_size=8, stored_shuffled=True)
         assert {
             f.kind for f in found.findings if f.severity == "fail" or f.kind not in ("missing", "duplicates")
         } == set()

@@ -19,22 +19,13 @@ def _torch(ctx, dataset, **more):
     return DataLoader(dataset, ctx.batch_size, num_workers=ctx.num_workers, **more)
 
 
-def lit(ctx, kind=litdata.StreamingDataLoader, **settings):
+def lit(ctx, **settings):
     dataset = litdata.StreamingDataset(ctx.path("litdata"), shuffle=True, **settings)
-    return kind(dataset, batch_size=ctx.batch_size, num_workers=ctx.num_workers)
+    return litdata.StreamingDataLoader(dataset, batch_size=ctx.batch_size, num_workers=ctx.num_workers)
 
 
 def lit_keeps_all(ctx):
     return lit(ctx, drop_last=False)
-
-
-def lit_keeps_the_epoch(ctx):
-    class Loader(litdata.StreamingDataLoader):
-        def load_state_dict(self, state):
-            super().load_state_dict(state)
-            self.dataset.current_epoch = state["current_epoch"]
-
-    return lit(ctx, Loader)
 
 
 def _stream(ctx):
