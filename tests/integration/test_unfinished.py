@@ -37,7 +37,7 @@ def test_a_sweep_whose_trials_all_fail_alike_stops_and_can_be_finished_when_that
 def test_a_prepare_does_not_replace_the_data_under_a_run_which_sigterm_ends_with_its_table(tokenizer, tmp_path):
     prepare = {"tokenizer": tokenizer, "formats": "parquet", "shards": 2}
     feedbench.prepare(input=write_jsonl("a.jsonl", map(str, range(240))), **prepare)
-    job = {"loader": own("waits_for_a_file"), "epochs": 1, "step": "none", "num_workers": 1}
+    job = {"loader": own("waits_for_a_file"), "dataset": "text", "epochs": 1, "step": "none", "num_workers": 1}
     Path("job.yaml").write_text(json.dumps(job | {"options": {"folder": str(tmp_path), "free": 1}}))
     run = subprocess.Popen(
         ["feedbench", "run", "job.yaml"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
