@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test test-fast lint pins
+.PHONY: setup demo test test-long test-fast lint pins
 
 setup: .venv/installed
 
@@ -16,11 +16,17 @@ demo: setup
 	mkdir -p demo
 	cd demo && "$(BIN)/feedbench" run --dataset text images --time-budget 2m
 
-# The audits time nothing, so the unit tests run beside them. The rest needs the cores to itself.
-AUDITS := $(addprefix tests/integration/test_,loaders.py own_loaders.py pitfalls.py troubles.py)
+# Two lanes of tests that time nothing, and then those that need the cores to themselves.
+LOADERS := $(wildcard $(addprefix tests/integration/test_,loaders*.py own_loaders.py pitfalls.py scripts.py storage.py))
+ALONE := $(wildcard $(addprefix tests/integration/test_,doctor.py run.py windows.py *_timed.py))
+OTHERS := $(filter-out $(LOADERS) $(ALONE),$(wildcard tests/integration/test_*.py))
+PYTEST := "$(BIN)/pytest" -m "not long"
 test: setup
-	"$(BIN)/pytest" tests/unit & unit=$$!; "$(BIN)/pytest" $(AUDITS); audits=$$?; wait $$unit && [ $$audits = 0 ]
-	"$(BIN)/pytest" tests/integration tests/cluster $(addprefix --ignore=,$(AUDITS))
+	$(PYTEST) tests/unit $(OTHERS) & others=$$!; $(PYTEST) $(LOADERS); loaders=$$?; wait $$others && [ $$loaders = 0 ]
+	$(PYTEST) $(ALONE) tests/cluster
+
+test-long: setup
+	"$(BIN)/pytest" -m long
 
 # No Ray.
 test-fast: setup

@@ -11,6 +11,7 @@ _HOME = tempfile.TemporaryDirectory(prefix="feedbench-tests-")
 Path(_HOME.name, "ray_bootstrap_config.yaml").write_text("{}")  # without it Ray's dashboard asks the clouds who it is
 for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_ADDRESS", "HF_TOKEN", "FEEDBENCH_"))]:
     del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes would compile feedbench anew
 os.environ.update(
     HOME=_HOME.name,
     HF_HOME=f"{_HOME.name}/huggingface",

@@ -50,7 +50,7 @@ def _remedy(record: TrialRecord, on_gpu: bool, nodes: int) -> str:
     return "Check GLOO_SOCKET_IFNAME, and that `python -c 'import torch'` works."
 
 
-def _pace_and_stall(record: TrialRecord) -> tuple[float, float]:
+def pace_and_stall(record: TrialRecord) -> tuple[float, float]:
     """Seconds a batch and per cent idle, from the second batch on: the first also waits for the start."""
     epochs = [rank.epochs[0] for rank in record.ranks]
     times = timing(epochs, in_lockstep=True)
@@ -60,7 +60,7 @@ def _pace_and_stall(record: TrialRecord) -> tuple[float, float]:
 def clocks_check(record: TrialRecord, period_seconds: float) -> Check:
     if record.error:
         return failed_step(record)
-    (pace, stall), step = _pace_and_stall(record), record.ranks[0].step_alone_seconds or 0
+    (pace, stall), step = pace_and_stall(record), record.ranks[0].step_alone_seconds or 0
     expected_stall = 100 * max(1 - step / period_seconds, 0)
     message = (
         f"A loader that takes {1000 * period_seconds:.1f} ms a batch was timed at {1000 * pace:.1f} ms. Beside a step "
@@ -81,7 +81,7 @@ def sleep_check(real: list[TrialRecord], imitated: list[TrialRecord]) -> Check:
     """The same loaders, one that keeps the step fed and one that does not, under the real step and under sleep:MS."""
     if failed := next((record for record in imitated if record.error), None):
         return Check("sleep", "fail", f"{failed.step} failed: {failed.error}.", _IDLE)
-    pairs = [(_pace_and_stall(a), _pace_and_stall(b)) for a, b in zip(real, imitated, strict=True)]
+    pairs = [(pace_and_stall(a), pace_and_stall(b)) for a, b in zip(real, imitated, strict=True)]
     pace_gap = max(abs(b[0] / a[0] - 1) for a, b in pairs)
     stall_gap = max(abs(b[1] - a[1]) for a, b in pairs)
     message = (

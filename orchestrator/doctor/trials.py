@@ -28,7 +28,7 @@ def preload(model: str | None) -> list[str]:
     return [_LOADERS, *(modalities.model_preload(model, trains=True) if model else ())]
 
 
-def _spec(name: str, loader: str, ranks: int, options: dict[str, Any], **more: Any) -> TrialSpec:
+def known_spec(name: str, loader: str, ranks: int, options: dict[str, Any], **more: Any) -> TrialSpec:
     shape = {"batch_size": _BATCH_SIZE, "num_workers": 0, "ranks": ranks}
     return TrialSpec(
         cell=Cell(name=f"doctor-{name}", loader=loader, dataset=OWN_DATA, options=options, **shape),
@@ -47,7 +47,7 @@ def _spec(name: str, loader: str, ranks: int, options: dict[str, Any], **more: A
 
 
 def all_reduce_spec(name: str, ranks: int, nodes: int, on_gpu: bool) -> TrialSpec:
-    return _spec(name, "all_reduce", ranks, {}, step=Step(kind="none"), nodes=nodes, use_gpu=on_gpu)
+    return known_spec(name, "all_reduce", ranks, {}, step=Step(kind="none"), nodes=nodes, use_gpu=on_gpu)
 
 
 def step_checks(run: RunTrial, model: str | None, on_gpu: bool) -> Iterator[Check]:
@@ -57,7 +57,7 @@ def step_checks(run: RunTrial, model: str | None, on_gpu: bool) -> Iterator[Chec
         options = {"period_seconds": period, "batches": batches, "seq_len": _SEQ_LEN}
         with_model = {"model": modalities.model_reference(model), "needs_real_batch": True} if model else {}
         return run(
-            _spec(name, "paced", 1, options, step=step, use_gpu=on_gpu, **(with_model if step.has_model else {}))
+            known_spec(name, "paced", 1, options, step=step, use_gpu=on_gpu, **(with_model if step.has_model else {}))
         )
 
     if not model:

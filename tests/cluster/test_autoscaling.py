@@ -54,6 +54,7 @@ def cluster(tmp_path):
         yield started
 
 
+@pytest.mark.long
 def test_a_sweep_asks_for_its_nodes_waits_a_bounded_time_and_lets_them_go(cluster):
     def run(*arguments):
         command = "feedbench", "run", "--loader", own("sound"), "--samples", "240", "--smoke-test", *arguments
@@ -74,6 +75,7 @@ def test_a_sweep_asks_for_its_nodes_waits_a_bounded_time_and_lets_them_go(cluste
     until(lambda: "GPU" not in status(), 90)
 
 
+@pytest.mark.long
 def test_prepare_asks_for_a_node_where_the_head_has_no_cpu(cluster):
     command = "feedbench", "prepare", "--formats", "parquet", "--limit", "100"
     result = subprocess.run(command, env=cluster.env | {"RAY_ADDRESS": cluster.address}, capture_output=True, text=True)

@@ -25,6 +25,7 @@ from feedbench.analysis.report import grafana
 WORKERS = ("127.0.0.2", "127.0.0.4")
 GPU_NODE = ("--num-cpus=2", "--num-gpus=2")
 WITH_FAKE_GPU = {"PYTHONPATH": str(ROOT / "tests/fake_nvml")}
+_PATIENCE = 500
 QUICK_TO_NOTICE = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "5000"}
 
 
@@ -46,7 +47,10 @@ def project(tmp_path_factory):
 
 
 def finish(job, status=0):
-    output = job.communicate(timeout=250)[0]
+    try:
+        output = job.communicate(timeout=_PATIENCE)[0]
+    finally:
+        job.kill()  # or it would hold the nodes that the next test needs
     assert job.returncode == status, output
     return output
 
@@ -156,6 +160,7 @@ def test_the_dashboard_lists_trials_by_name(cluster, swept):
         browser.save_screenshot("dashboard.png")
 
 
+@pytest.mark.long
 @needs("prometheus", "prometheus-pushgateway")
 def test_two_sweeps_keep_to_their_own_nodes_and_every_panel_has_data(cluster, project, tmp_path):
     gateway, prometheus = free_port(), free_port()
@@ -217,6 +222,7 @@ def test_a_grid_that_cannot_fit_and_a_path_that_a_node_cannot_see(cluster, tmp_p
     assert re.search(r"the node 127.0.0.[24] cannot take part: it cannot see /proc/self/cwd/out", unseen)
 
 
+@pytest.mark.long
 def test_a_killed_driver_leaves_nothing(cluster, tmp_path):
     env = cluster.env | {"RAY_ADDRESS": cluster.address}
     driver = subprocess.Popen(["feedbench", "run", holding(tmp_path)[-1]], env=env, stderr=subprocess.DEVNULL)
@@ -241,6 +247,7 @@ ray.get(task.options(name="foreign", label_selector={"ray.io/node-id": node}).re
 """
 
 
+@pytest.mark.long
 def test_ranks_have_the_nodes_gpus_and_the_commands_variables_and_other_jobs_keep_off(cluster, tmp_path):
     forwarded = {"NCCL_DEBUG": "WARN", "HF_TOKEN": "hf_of_the_driver_alone", "AWS_DEFAULT_REGION": "eu-west-2"}
     not_there = {"NCCL_SOCKET_IFNAME": "heads0", "HF_HUB_CACHE": "/only/on/the/head"}
@@ -278,6 +285,7 @@ while not (folder / "leave").exists():
 """
 
 
+@pytest.mark.long
 def test_a_loader_that_another_job_starves_is_not_blamed(cluster, tmp_path):
     job_file = holding(tmp_path, loader=own("needs_a_cpu_of_rays"), nodes=1, stall_timeout=12)[-1]
     job = on_cluster(cluster, "feedbench", "run", job_file)
@@ -291,6 +299,7 @@ def test_a_loader_that_another_job_starves_is_not_blamed(cluster, tmp_path):
     finish(on_cluster(cluster, "feedbench", "run", job_file, "--resume"))
 
 
+@pytest.mark.long
 def test_a_trial_whose_task_is_killed_is_missing_and_the_printed_command_finishes_the_run(cluster, project, tmp_path):
     job = cluster.submit(
         "env", "NCCL_DEBUG=WARN", *holding(tmp_path, num_workers=[1, 2], ranks=1, nodes=1), folder=project
@@ -311,6 +320,7 @@ def test_a_trial_whose_task_is_killed_is_missing_and_the_printed_command_finishe
     assert ("1 of 2 trials are done" in output, "Use " in output, "Missing" in output) == (True, True, False)
 
 
+@pytest.mark.long
 def test_ray_job_stop_leaves_the_table_and_the_report(cluster, project, tmp_path):
     options = {"folder": str(tmp_path), "free": 1}
     job = cluster.submit(*holding(tmp_path, batch_size=[4, 8], ranks=1, nodes=1, options=options), folder=project)
@@ -325,6 +335,7 @@ def test_ray_job_stop_leaves_the_table_and_the_report(cluster, project, tmp_path
     assert_nothing_is_left(cluster)
 
 
+@pytest.mark.long
 @needs("weed")
 def test_every_loader_reads_photos_from_a_far_store_across_two_nodes(cluster, data_dir, tmp_path):
     """Only the driver has the credentials."""
@@ -332,28 +343,15 @@ def test_every_loader_reads_photos_from_a_far_store_across_two_nodes(cluster, da
         upload(data_dir / "images", f"{PRIVATE}/data/images")
         with far_away(store) as port, pointed_at(port):
             keys = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
-            grid = (
-                "--all",
-                "--batch-size",
-                8,
-                "--ranks",
-                4,
-                "--num-workers",
-                2,
-                "--epochs",
-                1,
-                "--repeats",
-                1,
-                "--step",
-                "none",
-            )
+            grid = "--all --batch-size 8 --ranks 4 --num-workers 2 --epochs 1 --repeats 1 --step none"
             where = "--data-dir", f"{PRIVATE}/data", "--output-dir", f"{PRIVATE}/results"
-            finish(on_cluster(cluster, "feedbench", "run", *grid, *where, **keys))
+            finish(on_cluster(cluster, "feedbench", "run", *grid.split(), *where, **keys))
             records, cells = trials(f"{PRIVATE}/results"), feedbench.report(f"{PRIVATE}/results").cells
     assert [places(record) for record in records] == [set(WORKERS)] * 6
     assert {cell["verdict"] for cell in cells} <= {"pass", "warn"}
 
 
+@pytest.mark.long
 def test_a_window_ends_on_ranks_across_two_nodes(cluster, tmp_path):
     job = {
         "loader": own("fast", "timed"),
@@ -371,9 +369,10 @@ def test_a_window_ends_on_ranks_across_two_nodes(cluster, tmp_path):
     assert feedbench.report(tmp_path).cells[0]["epoch_seconds"] > 0.9 * 5000
 
 
+@pytest.mark.long
 def test_the_doctor_starts_ranks_on_each_node_and_across_them(cluster, project, tmp_path):
     job = cluster.submit("feedbench", "doctor", "--json", "--output-dir", tmp_path / "out", folder=project)
-    output = job.communicate(timeout=250)[0]
+    output = job.communicate(timeout=_PATIENCE)[0]
     checks = json.loads(re.search(r"(?s)\{\n \"fit.*?\n\}", output)[0])["checks"]
     passed = {(check["name"], check["node"]) for check in checks if check["status"] == "pass"}
     assert {(name, node) for name in ("all_reduce", "storage", "shm") for node in WORKERS} <= passed
@@ -390,6 +389,7 @@ def node_to_lose(cluster):
     cluster.add(WORKERS[0], *GPU_NODE)
 
 
+@pytest.mark.long
 def test_a_trial_that_needs_a_lost_node_says_what_it_waits_for_and_ends(cluster, project, tmp_path, node_to_lose):
     job = cluster.submit(*holding(tmp_path, ranks=4, node_timeout=8), folder=project)
     begun(job, tmp_path, 4)

@@ -14,6 +14,7 @@ from feedbench.actors.measure.steps import ModelStep
 from feedbench.actors.metrics import page_cache
 
 
+@pytest.mark.long
 def test_hidden_gpus_are_not_waited_for():
     """Ray counts the GPUs with its own copy of NVML's module."""
     with open("sitecustomize.py", "w") as file:

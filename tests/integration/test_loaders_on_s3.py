@@ -24,6 +24,7 @@ def audit(location, *more):
     return {cell["loader"]: cell["epochs"][0]["unique"] for cell in document["cells"]}, document["notes"]
 
 
+@pytest.mark.long
 def test_a_public_bucket_needs_no_credentials(store, data_dir, monkeypatch):
     upload(data_dir / "text", f"{PUBLIC}/data/text")
     with far_away(store) as port, pointed_at(port), monkeypatch.context() as patched:
@@ -31,12 +32,14 @@ def test_a_public_bucket_needs_no_credentials(store, data_dir, monkeypatch):
         assert audit(f"{PUBLIC}/data", "--loader", *REMOTE)[0] == dict.fromkeys(REMOTE, 211)
 
 
+@pytest.mark.long
 def test_a_bucket_in_another_region_than_the_configured_one(store, data_dir):
     upload(data_dir / "text", f"{PRIVATE}/a[1] b/text")
     with far_away(store, region="eu-west-2") as port, pointed_at(port):
         assert audit(f"{PRIVATE}/a[1] b", "--loader", *REMOTE)[0] == dict.fromkeys(REMOTE, 211)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "left_out"), [("a?b#c", {"streaming", "litdata"}), ("a::b", {"hf", "hf-map"})])
 def test_a_name_that_a_library_misreads_is_refused_for_that_library_alone(store, data_dir, name, left_out):
     upload(data_dir / "text", f"{PRIVATE}/{name}/text")

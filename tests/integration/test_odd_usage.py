@@ -24,6 +24,7 @@ def test_a_reader_that_leaves_early_changes_nothing(flags):
     assert len(list(Path("results").rglob("report.html"))) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["a?b=1", "a::b", "a[1]"])
 def test_marks_in_a_path_are_read_rightly_or_refused(data_dir, name, monkeypatch):
     shutil.copytree(data_dir / "text", f"{name}/data/text")

@@ -99,6 +99,7 @@ def test_ray_datas_equal_split_drops_a_row_in_each_epoch(audit):
     assert "50 on rank 0, 50 on rank 1" in message(cell, "missing")
 
 
+@pytest.mark.long
 def test_litdatas_second_restore_forgets_the_epoch(audit):
     """The built-in loader has the remedy, and test_loaders.py holds it to the same check."""
     (plain,) = audit("lit", "litdata", 200, 4, num_workers=1, epochs=2, check_resume=True)

@@ -79,7 +79,7 @@ def test_the_smoke_test_stays_on_loopback_and_leaves_its_results():
     assert json.loads(cli("report", "--json").stdout)["cells"] == document["cells"]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
 def test_a_stopped_run_leaves_no_process_and_resumes_what_is_unfinished(tmp_path, stop):
     options = {"folder": str(tmp_path), "free": 1}
     job = {
@@ -182,6 +182,7 @@ class TestOnOneRay:
         assert slow["data_stall_pct"] > 60
         assert cells["slow_to_decode"]["cpu_seconds_per_sample"] >= 0.0045
 
+    @pytest.mark.long
     def test_keeping_workers_alive_cures_a_slow_start(self):
         names = "workers_start_slowly workers_are_kept"
         restarted, kept = self.run(names, num_workers=1, step="sleep:2", epochs=3).cells

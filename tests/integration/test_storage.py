@@ -143,6 +143,7 @@ class TestOnS3:
 
 
 @needs("weed")
+@pytest.mark.long
 class TestAnOutage:
     def test_when_it_goes_away_the_cell_fails_and_the_sweep_goes_on(self, s3):
         Path("outage.py").write_text(
@@ -218,6 +219,7 @@ def test_errors_of_other_clients_are_explained_too():
     assert storage.explain(ValueError("two\nlines")) == "two lines"
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not can_mount(), reason="cannot mount a small disk")
 def test_a_full_disk_fails_the_cell_with_that_cause_and_still_prints_the_table():
     os.mkdir("small")

@@ -23,6 +23,7 @@ def test_a_copy_that_grows_is_no_stall_and_a_long_wait_says_what_it_is_for(monke
     assert "building the loader. It is stopped after 2.5 s" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_sweep_whose_trials_all_fail_alike_stops_and_can_be_finished_when_that_is_mended():
     grid = "--loader", own("fails_on_any_setting"), "--samples", 240, "--batch-size", 4, 8, "--epochs", 1, "--json"
     result = cli("run", *grid)
@@ -34,6 +35,7 @@ def test_a_sweep_whose_trials_all_fail_alike_stops_and_can_be_finished_when_that
     assert [len(cell["repeats"]) for cell in json.loads(again.stdout)["cells"]] == [3, 3]
 
 
+@pytest.mark.long
 def test_a_prepare_does_not_replace_the_data_under_a_run_which_sigterm_ends_with_its_table(tokenizer, tmp_path):
     prepare = {"tokenizer": tokenizer, "formats": "parquet", "shards": 2}
     feedbench.prepare(input=write_jsonl("a.jsonl", map(str, range(240))), **prepare)

@@ -48,6 +48,7 @@ def own_files():
         Path(f"mine/{number}.bin").write_bytes(os.urandom(1 << 17))
 
 
+@pytest.mark.long
 def test_what_outgrows_memory_is_not_left_cached_for_the_next_trial(own_files, data_dir):
     usual = {"loader": timed("outgrows_memory"), "num_workers": 0, "repeats": 1, "step": "none"}
     prepared = feedbench.run(data_dir=data_dir, dataset="text", epochs=1, options={"room": [100, 10**9]}, **usual).cells
@@ -57,6 +58,7 @@ def test_what_outgrows_memory_is_not_left_cached_for_the_next_trial(own_files, d
         assert page_cache.resident_fraction(["mine/0.bin"]) == is_cached
 
 
+@pytest.mark.long
 def test_a_cold_cache_holds_for_a_users_own_files_in_every_epoch(own_files):
     shape = {"samples": 64, "epochs": 3, "repeats": 1, "cache": "cold"}
     results = feedbench.run(loader=timed("opens opens_in_c maps reads_nothing"), **shape)
@@ -66,6 +68,7 @@ def test_a_cold_cache_holds_for_a_users_own_files_in_every_epoch(own_files):
     assert any("had no effect on" in note and "reads_nothing" in note for note in results.notes)
 
 
+@pytest.mark.long
 def test_a_gain_from_the_settings_is_not_put_down_to_the_format(data_dir):
     options = {"folder": str(data_dir.parent / "pictures")}
     shape = {"dataset": "images", "data_dir": data_dir, "batch_size": 8, "num_workers": 2, "step": "none", "repeats": 1}
