@@ -16,11 +16,6 @@ from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.analysis.stats.unfinished import missing_trials
 from feedbench.analysis.text import listed
 
-_AS_UNDER_TORCHRUN = (
-    "Each rank was seeded with --seed + rank and limited to one thread (OMP_NUM_THREADS=1, as under torchrun), and its "
-    "workers were forked. A script that allows more threads can hang in a forked worker where this audit did not."
-)
-
 
 def shuffle_floor(run: RunRecord, dataset: str) -> float:
     """Data in random order needs only a new order in each epoch. The built-in sample's are independent draws."""
@@ -70,8 +65,6 @@ class Results:
             for text in result.notes:
                 of_cells[text][result.cell.loader] = None
         notes += [f"{', '.join(loaders)}: {text}" for text, loaders in of_cells.items()]
-        if self.run.command == "audit" and not all(cell.is_built_in for cell in self.run.cells):
-            notes.append(_AS_UNDER_TORCHRUN)
         timed = [result for result in self.results if result.rates]
         if self.run.job.get("cache") == "cold":
             if stayed := [r for r in timed if (r.figures["resident_fraction"] or 0) > 0.1]:

@@ -165,6 +165,7 @@ class TrialRecord(Frozen):
     nodes: list[NodeRecord] = Field(default_factory=list)
     ranks: list[RankRecord] = Field(default_factory=list)
     resume: Resume | None = None
+    with_threads: str | None = None  # how the loader failed without the limit on threads
     alone: dict[str, list[RankEpoch]] = Field(default_factory=dict)  # with no step: by cache state, then by rank
 
     @property

@@ -58,14 +58,17 @@ class Loop:
         number: int | None,
         max_batches: int | None = None,
         after_step: Callable[[], Any] | None = None,
-        stopped_by: Stopped = "deadline",
+        stopped_by: Stopped | None = "deadline",
     ) -> RankEpoch:
-        """Run epoch `number`, or with None whichever the loader is at. `after_step` may return True to stop it."""
+        """Run epoch `number`, or with None whichever the loader is at.
+
+        `after_step` may return True to stop it, and is trusted to in the end unless `stopped_by` is None.
+        """
         step, probe, counters, mark = self.step, self.probe, self.counters, self.step.clock.mark
         watch, workers = probe.watch, list[int]()
         stopped: Stopped = "drained"
         # No rank of a loader that ends delivers the whole data set several times over.
-        endless = math.inf if max_batches or (after_step and not self.samples) else 0
+        endless = math.inf if max_batches or (after_step and stopped_by and not self.samples) else 0
         delivered = batches = 0
         with step.epoch(), probe.epoch(loader):
             log = probe.ids
@@ -96,7 +99,7 @@ class Loop:
                 batches += 1
                 if not self.layout:
                     self.layout = _layout(batch)
-                if after_step and after_step():
+                if after_step and after_step() and stopped_by:
                     stopped = stopped_by
                     break
                 if batches == max_batches:

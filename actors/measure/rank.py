@@ -65,11 +65,9 @@ _ASKING = {"data": ASKED_FOR_DATA, "transform": ASKED_FOR_TRANSFORM, "pipeline":
 
 def run_rank(start: Start, counters: Any) -> Any:
     rank = Rank(start, counters)
-    stages = {stage.__name__: stage for stage in (rank.sample, rank.measure, rank.unbroken, rank.restore, rank.alone)}
-    if start.purpose == "ask":
-        return rank.ask()
-    result = stages[start.purpose]()
-    rank.meet()  # none may leave while another still reads from it, as Ray Data's ranks do from the first
+    result = getattr(rank, start.purpose)()
+    if start.purpose != "ask":  # in which a rank may have failed
+        rank.meet()  # none may leave while another still reads from it, as Ray Data's ranks do from the first
     return result
 
 
@@ -97,8 +95,10 @@ class Rank:
             threading.Thread(target=_notice_ray, args=(counters,), daemon=True).start()
         device, self.peers = process_group.join_group(start)
         self.seed = (spec.seed + start.rank) % (1 << 32)
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):  # the last, for the GPUs too
             seed(self.seed)
+        if start.purpose == "threaded":
+            _start_thread_pool()
         self.as_seeded, self.heap_before = generators.states(generators.generators()), heap_bytes(os.getpid())
 
         counters[PHASE] = Phase.IMPORTING
@@ -226,7 +226,7 @@ class Rank:
         with self._profiled(number, stop) as after_step:
             if self.processes:
                 self.processes.start()
-            epoch = self.epoch(loader, number, max_batches, after_step, stopped_by)
+            epoch = self.epoch(loader, number, max_batches, after_step, stopped_by if stop else None)
             self.counters[PHASE] = Phase.WAITING
             was_cut = self.peers.meet(epoch.stopped != "drained")
             fetched = self.downloads.since_last_asked() if self.downloads else None
@@ -309,6 +309,10 @@ class Rank:
         length = self.loop.probe.setup and self.loop.probe.setup.length
         return Asked(bool(counters[ASKED_FOR_DATA]), bool(counters[ASKED_FOR_TRANSFORM]), length or 0, failed)
 
+    def threaded(self) -> None:
+        """The first batches, in a process with no limit on its threads."""
+        self.epoch(self.build(), 0, self.spec.cell.num_workers)
+
     def alone(self) -> RankEpoch:
         """The loader with no step, for a few seconds."""
         loader = self.build()
@@ -316,6 +320,13 @@ class Rank:
         self.cache.before_epoch()
         epoch = self.epoch(loader, 0, self.spec.max_batches, deadline(_ALONE_SECONDS))
         return epoch.model_copy(update={"ids": None, "indices": None, "contents": {}})
+
+
+def _start_thread_pool() -> None:
+    """As a script's first large operation on the CPU does."""
+    os.environ.pop("OMP_NUM_THREADS", None)
+    torch.set_num_threads(4)
+    torch.ones(1 << 20).sum()
 
 
 def _notice_ray(counters: Any) -> None:

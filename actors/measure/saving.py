@@ -32,7 +32,7 @@ class Saver:
             if name := names.get(next(done)):
                 self._save(name)
 
-        self._saved.passes.append(self._run_epoch(self._loader, number, max_batches, after_step).first(None))
+        self._saved.passes.append(self._run_epoch(self._loader, number, max_batches, after_step, None).first(None))
 
     def unbroken(self, plan: ToSave) -> Saved:
         if not all(callable(getattr(self._loader, name, None)) for name in ("state_dict", "load_state_dict")):

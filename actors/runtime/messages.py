@@ -12,7 +12,7 @@ from feedbench.actors.contracts.observed import Delivered
 from feedbench.actors.contracts.record import RankRecord
 from feedbench.actors.contracts.trial import TrialSpec
 
-Purpose = Literal["sample", "measure", "unbroken", "restore", "alone", "ask"]
+Purpose = Literal["sample", "measure", "unbroken", "restore", "alone", "ask", "threaded"]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Runs a trial's stages on its ranks, and sees to it that each stage ends."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from feedbench.actors.contracts.record import TrialRecord
+from feedbench.actors.contracts.record import RankRecord, TrialRecord
 from feedbench.actors.contracts.trial import Cell, TrialSpec
 from feedbench.actors.runtime.messages import (
     EPOCH,
@@ -34,6 +35,7 @@ STALLED = "stalled"
 _IMPORT_SECONDS = 60  # at least, whatever --stall-timeout is
 _QUIET_SECONDS = 30  # after which a wait says what it is for
 _STOP_SECONDS = 30
+_THREADED_SECONDS = 8
 _NO_BATCH = "the loader delivered no batch"
 _BEFORE_THE_LOOP = {
     Phase.IMPORTING: "importing the loader",
@@ -94,6 +96,8 @@ class TrialRunner:
                 facts["resume"] = check_resume(self._stage_as, spec.cell, [rank.epochs[0] for rank in facts["ranks"]])
         except TrialFailed as failure:
             facts = {"error": str(failure), "unfinished": isinstance(failure, NodeLost)}
+        if spec.depth == "thorough" and not spec.cell.is_built_in and "error" not in facts:
+            facts["with_threads"] = self._with_threads(facts["ranks"])
         if spec.diagnose and "error" not in facts:
             facts["alone"] = self._alone()
         return Outcome(TrialRecord.of(spec, time.perf_counter() - began, log="\n".join(self._logs), **facts), traces)
@@ -109,6 +113,18 @@ class TrialRunner:
         runner = TrialRunner(self._spec.model_copy(update={"cell": cell}), self._transport)
         runner._logs = self._logs
         return runner._stage(purpose, given)
+
+    def _with_threads(self, ranks: list[RankRecord]) -> str | None:
+        """What goes wrong where the workers are forked from a process that has a thread pool, if anything."""
+        if not any(rank.epochs[0].worker_batches for rank in ranks):
+            return None
+        usual = max(rank.build_seconds + rank.epochs[0].arrived[: self._spec.cell.num_workers].sum() for rank in ranks)
+        patience = math.ceil(max(_THREADED_SECONDS, 10 * usual))
+        try:
+            TrialRunner(self._spec.model_copy(update={"stall_timeout": patience}), self._transport)._stage("threaded")
+        except TrialFailed as failure:
+            return f"gave no batch for {patience} s" if str(failure).startswith(STALLED) else f"failed ({failure})"
+        return None
 
     def _alone(self) -> dict[str, Any]:
         """The loader with no step, cold and warm. That only explains the measurement, which stands if it fails."""

@@ -72,3 +72,10 @@ def notes(delivery: Delivery, findings: list[Finding]) -> Iterator[str]:
             f"{_SEEDED}, and the samples draw on the global generator of {' and '.join(sorted(drawn))}. Your script "
             "must also give each rank a seed of its own, or their augmentations will be alike."
         )
+
+
+def needs_one_thread(failure: str) -> str:
+    return (
+        "The verdict holds only because feedbench limits each rank to one thread. Tried again after torch had used 4, "
+        f"the loader {failure}. Your script must run with OMP_NUM_THREADS=1, or keep its workers to one thread."
+    )

@@ -8,6 +8,7 @@ from feedbench.actors.contracts.record import RankEpoch, TrialRecord, Work
 from feedbench.actors.contracts.trial import Cell, Probe, trial_name
 from feedbench.analysis.audit.audit import Audit, audit
 from feedbench.analysis.audit.coverage import EpochCounts
+from feedbench.analysis.audit.notes import needs_one_thread
 from feedbench.analysis.stats import resources
 from feedbench.analysis.stats.diagnosis import Evidence, evidence_of
 from feedbench.analysis.stats.resources import GB, over
@@ -106,6 +107,8 @@ def summarise(record: TrialRecord) -> TrialSummary:
         batch_size=record.cell.batch_size,
         resume=record.resume,
     )
+    if record.with_threads:
+        trial.audit.notes.append(needs_one_thread(record.with_threads))
     trial.epochs = [asdict(counts) for counts in trial.audit.epochs]
     ends = zip(*([epoch.stopped for epoch in rank.epochs] for rank in record.ranks), strict=True)
     trial.has_whole_epoch = not record.whole_samples and any(set(each) == {"drained"} for each in ends)

@@ -103,3 +103,10 @@ def test_a_small_dev_shm_is_named_with_the_size_that_is_enough():
     error = error_with(6)
     assert "/dev/shm has 6 MB" in error and "needs about 48 MB" in error and "--shm-size=1g" in error
     assert error_with(50) is None
+
+
+def test_a_pass_that_rests_on_the_limit_on_threads_says_so():
+    shape = {"batch_size": 8, "num_workers": 1, "samples": 64, "options": {"threads": [4, 1]}}
+    cells = feedbench.audit(loader=own("threads_in_workers", "troubles"), **shape).cells
+    said = [(cell["verdict"], any("OMP_NUM_THREADS=1" in note for note in cell["notes"])) for cell in cells]
+    assert said == [("pass", True), ("pass", False)]

@@ -216,3 +216,13 @@ class _Endless(IterableDataset):
 
 def endless(ctx):
     return StatefulDataLoader(_Endless(ctx, ctx.options["keeps"]), ctx.batch_size, num_workers=ctx.num_workers)
+
+
+def threads_in_workers(ctx):
+    """OpenMP's pool does not survive a fork, so a worker that asks for threads waits for ones that are gone."""
+
+    def start(_):
+        torch.set_num_threads(ctx.options["threads"])
+        torch.ones(1 << 20).sum()
+
+    return DataLoader(range(64), ctx.batch_size, shuffle=True, num_workers=ctx.num_workers, worker_init_fn=start)
