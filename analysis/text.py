@@ -29,4 +29,4 @@ def duration(seconds: float) -> str:
     for unit, length, least in (("d", 86400, 3), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 0.1)):
         if seconds >= least * length:
             return f"{seconds / length:,.{int(seconds < 10 * length)}f} {unit}"
-    return f"{1000 * seconds:.0f} ms"
+    return f"{1000 * seconds:.{0 if seconds >= 0.01 else 1 if seconds >= 0.001 else 2}f} ms"

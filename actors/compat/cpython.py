@@ -1,7 +1,8 @@
-"""CPython, for the fork server."""
+"""CPython, for the fork server and the watch."""
 
 import _posixshmem
 import atexit
+import multiprocessing
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,3 +33,12 @@ def remove_shared_memory(name: str, inode: int) -> None:
     with suppress(OSError), open(_posixshmem.shm_open(name, os.O_RDONLY, 0), "rb") as segment:
         if os.fstat(segment.fileno()).st_ino == inode:  # the name may be someone else's by now
             _posixshmem.shm_unlink(name)
+
+
+def tell_children(name: str, value: object) -> None:
+    """Those that multiprocessing starts from now on, by any method. A variable would not pass a fork server."""
+    multiprocessing.current_process()._config[name] = value  # type: ignore[attr-defined]
+
+
+def told_by_parent(name: str) -> object:
+    return multiprocessing.current_process()._config.get(name)  # type: ignore[attr-defined]

@@ -40,10 +40,14 @@ class Listener(Protocol):
 
     def worker_ends(self, pid: int) -> None: ...
 
+    def failed(self, error: Exception) -> None:
+        """In following the iterator. That goes on unless this raises."""
+
 
 class _Pass:
     def __init__(self, workers: int) -> None:
         self.asked: dict[int, Any] = {}  # indices that are with the workers, by task
+        self.makers: dict[int, int] = {}  # by task, where torch does not tell the worker
         self.handed = [0] * workers
         self.told: object = None
 
@@ -59,32 +63,50 @@ def watching_dataloaders(wrap_fetch: Wrapper, listener: Listener) -> Iterator[No
         one: _Pass = iterator._feedbench
         if one.told is not this_watch:
             one.told = this_watch
-            listener.begins(_iteration(iterator))
+            listener.begins(iteration_of(iterator))
         return one
 
     def asking(next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def asked(iterator: Any) -> Any:
             index, facts = next_index(iterator), iterator.__dict__
-            if (task := facts.get("_send_idx")) is not None and "_task_info" in facts:
-                one = pass_of(iterator, is_new=not task)
-                if not iterator._dataset_kind:
-                    one.asked[task] = index
-            elif getattr(facts.get("_feedbench"), "told", None) is not this_watch:
-                pass_of(iterator, is_new=False)
+            try:
+                if (task := facts.get("_send_idx")) is not None and "_task_info" in facts:
+                    one = pass_of(iterator, is_new=not task)
+                    if not iterator._dataset_kind:
+                        one.asked[task] = index
+                elif getattr(facts.get("_feedbench"), "told", None) is not this_watch:
+                    pass_of(iterator, is_new=False)
+            except Exception as error:
+                listener.failed(error)
             return index
 
         return asked
 
+    def dealing(put_index: Callable[[Any], None]) -> Callable[[Any], None]:
+        def dealt(iterator: Any) -> None:
+            put_index(iterator)
+            try:
+                if info := iterator._task_info.get(task := iterator._send_idx - 1):
+                    pass_of(iterator, is_new=False).makers[task] = info[0]
+            except Exception as error:
+                listener.failed(error)
+
+        return dealt
+
     def noting(process_data: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(iterator: Any, data: Any, worker: int, *rest: Any) -> Any:
-            one, index = pass_of(iterator, is_new=False), None
-            for task in one.asked:
-                if task not in iterator._task_info:
-                    index = one.asked.pop(task)
-                    break
-            listener.hands_over(iterator._dataset, worker, one.handed[worker], index)
-            one.handed[worker] += 1
-            return process_data(iterator, data, worker, *rest)
+        def noted(iterator: Any, data: Any, *rest: Any) -> Any:
+            try:
+                one, index = pass_of(iterator, is_new=False), None
+                worker = rest[0] if rest else one.makers.pop(iterator._rcvd_idx - 1)
+                for task in one.asked:
+                    if task not in iterator._task_info:
+                        index = one.asked.pop(task)
+                        break
+                listener.hands_over(iterator._dataset, worker, one.handed[worker], index)
+                one.handed[worker] += 1
+            except Exception as error:
+                listener.failed(error)
+            return process_data(iterator, data, *rest)
 
         return noted
 
@@ -95,7 +117,7 @@ def watching_dataloaders(wrap_fetch: Wrapper, listener: Listener) -> Iterator[No
 
         return ended
 
-    _private("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._process_data")
+    process_data = _private("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._process_data")
     base = _private("torch.utils.data.dataloader:_BaseDataLoaderIter")
     with ExitStack() as stack:
 
@@ -110,10 +132,12 @@ def watching_dataloaders(wrap_fetch: Wrapper, listener: Listener) -> Iterator[No
                 for name, wrapper in (("_process_data", noting), ("_mark_worker_as_unavailable", ending)):
                     if name in vars(owner):
                         wrap(owner, name, wrapper)
+        if process_data.__code__.co_argcount == 2:  # before torch 2.6, which a watched script may have
+            wrap(_private("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"), "_try_put_index", dealing)
         yield
 
 
-def _iteration(iterator: Any) -> Iteration:
+def iteration_of(iterator: Any) -> Iteration:
     return Iteration(
         iterator._dataset,
         iterator._index_sampler,
@@ -137,3 +161,22 @@ def new_shared_storage(size: int) -> Any:
 def resizer() -> Callable[..., Any]:
     """What interpolate() calls for an antialiased resize. Unlike that, it takes an `out`."""
     return _private("torch:ops.aten._upsample_bilinear2d_aa.out")
+
+
+@contextmanager
+def wrapping_iter(wrapper: Wrapper) -> Iterator[None]:
+    """Of each DataLoader that makes its iterator itself. The others yield from one of those."""
+    kinds = [_private("torch.utils.data:DataLoader")]
+    kinds += [each for each in kinds[0].__subclasses__() if each.__module__.startswith("torchdata.")]
+    with ExitStack() as stack:
+        for kind in kinds:
+            stack.enter_context(compat.replaced("torch", kind, "__iter__", wrapper(kind.__iter__)))
+        yield
+
+
+def index_sampler(loader: Any) -> Any:
+    return compat.part_of("torch", loader, "_index_sampler")
+
+
+def has_cuda_context(device: int) -> bool:
+    return _private("torch:_C._cuda_hasPrimaryContext")(device)

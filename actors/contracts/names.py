@@ -9,3 +9,8 @@ PLAIN_LOADER = "torch"
 OUR_LOADER = "arrow"
 TINY_MODEL = "tiny"
 SHARD_COUNT = b"feedbench.shards"  # in an Arrow shard's metadata, for a folder that is copied without its manifest
+# The torchvision transforms that feedbench.transforms.Recipe stands in for, by their classes' names.
+RECIPE_RESIZES = ("RandomResizedCrop", "Resize")
+RECIPE_MOVES = ("RandomHorizontalFlip", "RandomVerticalFlip", "CenterCrop", "RandomCrop")
+RECIPE_CONVERSIONS = ("ToTensor", "ToImage", "PILToTensor", "ToDtype", "ConvertImageDtype", "ToPureTensor")
+RECIPE_STEPS = (*RECIPE_RESIZES, *RECIPE_MOVES, *RECIPE_CONVERSIONS, "Normalize")

@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 import numpy as np
-import xxhash
 from pydantic import Field, model_validator
 
 from feedbench.actors.contracts.arrays import Array
@@ -12,15 +11,7 @@ from feedbench.actors.contracts.base import Frozen
 # "unbounded": nothing told how long the epoch is, and it had not ended after UNBOUNDED_SECONDS.
 Stopped = Literal["drained", "max_batches", "deadline", "window", "endless", "unbounded"]
 UNBOUNDED_SECONDS = 20
-# A timed run fingerprints an epoch's first batches, its quick audit all, and an audit also looks into the workers.
-Depth = Literal["timed", "whole", "thorough"]
 Fingerprints = dict[str, Array]  # by field, a number for each sample
-PASSAGE = "#passage"  # ends the name of a further field for rows of tokens, which is alike where they share a passage
-GLOBAL_GENERATORS = ("random", "numpy.random", "torch")
-
-
-def fingerprint_of(name: int | str) -> int:
-    return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) if isinstance(name, str) else name % (1 << 64)
 
 
 class Delivered(Frozen):
@@ -71,6 +62,20 @@ class Setup(Frozen):
     drop_last: bool = False
     replacement: str | None = None  # the class that draws with it
     persistent: bool = False
+    holds: int | None = None  # a digest of the values in a watched data set, whose samples cannot be read again
+
+
+class LoaderSettings(Frozen):
+    """Of a script's DataLoader."""
+
+    dataset: str  # its class
+    batch_size: int | None
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory: bool
+    is_stream: bool
+    transform: list[str]  # the classes of a Compose's steps
 
 
 class Draw(Frozen):
@@ -103,6 +108,15 @@ class Memory(Frozen):
     copied_bytes: int = 0  # of the rank's heap, that a worker no longer shared with it; first epoch only
 
 
+class Stage(Frozen):
+    """Time in making batches that was spent in one function of the user's, or in one step of a library's."""
+
+    name: str
+    kind: Literal["reading", "decoding", "step", "own", "collating", "hand-over"]
+    where: str = ""  # the file and line, in the user's own code
+    seconds: float
+
+
 class Reread(Frozen):
     """Some samples, read again in processes of their own with every generator that was found seeded."""
 
@@ -115,6 +129,7 @@ class Reread(Frozen):
 class Help(Frozen):
     """What feedbench did for a loader that a training script would have to do."""
 
+    watched: bool = False  # it did nothing: the loop was the user's own
     seeded: bool = False  # and limited the threads, as it does in processes of its own
     set_epoch_on: Literal["loader", "sampler", "dataset"] | None = None
     unprompted: Delivered | None = None  # the beginning of one more pass, with no set_epoch() before it

@@ -17,6 +17,7 @@ from feedbench.actors.contracts.job import Step
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.names import TINY_MODEL
 from feedbench.actors.contracts.observed import Delivered, Help, Inside, Memory, Reread, Resume, Setup
+from feedbench.actors.contracts.packing import packed
 from feedbench.actors.contracts.trial import Cell, Probe, TrialSpec, trial_name
 
 RECORD_VERSION = 2
@@ -219,7 +220,7 @@ class DatasetInfo(Frozen):
 class RunRecord(Frozen):
     version: int = RECORD_VERSION
     name: str
-    command: Literal["run", "audit", "tune"]
+    command: Literal["run", "audit", "tune", "watch"]
     timestamp: str
     job: dict[str, Any]
     job_digest: str  # of the job, the users' files that it names, and the data
@@ -237,9 +238,7 @@ def save_trial(run_folder: str, record: TrialRecord) -> None:
     """The JSON file is written last: a trial is finished when that exists."""
     arrays: dict[str, Any] = {}
     text = record.model_dump_json(context=arrays)
-    packed = io.BytesIO()
-    np.savez(packed, **{name: np.concatenate(parts) for name, (parts, _) in arrays.items()})
-    storage.write(f"{run_folder}/trials/{record.name}.npz", packed.getvalue())
+    storage.write(f"{run_folder}/trials/{record.name}.npz", packed(arrays))
     storage.write(f"{run_folder}/trials/{record.name}.json", text)
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -19,6 +19,8 @@ _SPECIAL_TOKEN = re.compile(r"(^|[_-])(pad|eos|bos|sep|cls|unk|mask)[_-]?token$"
 _URL_LOGIN = re.compile(r'(?<=://)([^/\s:@\[]+:(?!\d+/)[^\s"]+|[^/\s]+)@')
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+) ?= ?("[^"]+"|'[^']+'|[^\s;&]+)""")  # as in a database's address
 _URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?([^\s'\"]+)")
+_A_KEY = re.compile(r"^-*key$|(wandb|license|auth|openai|hf)[._-]?key$", re.IGNORECASE)  # not --text-key
+_LOOKS_SECRET = re.compile(r"(hf_|sk-|ghp_|AKIA)[\w-]{16,}")
 _DISTINCT_LENGTH = 8  # a shorter value, such as "true", also occurs in ordinary text
 
 
@@ -99,6 +101,22 @@ def without_secrets(settings: Any) -> Any:
         return redact(value, secrets + _assigned_secrets(value)) if isinstance(value, str) else value
 
     return hidden(settings, "")
+
+
+def secret_arguments(words: Sequence[str]) -> list[str]:
+    """The values of a command line's flags that are named as secrets are, as in `--hf-token X` or `wandb.key=X`."""
+    found = secrets_in(list(words))
+    for word, following in zip(words, [*words[1:], "-"], strict=False):
+        name, has_value, value = word.partition("=")
+        last = re.split(r"[.]", name.lstrip("-+"))[-1]
+        if (is_secret(last) or _A_KEY.search(name)) and (has_value or (name[:1] == "-" and following[:1] != "-")):
+            found.append(value if has_value else following)
+    return list(filter(None, found + [word for word in words if _LOOKS_SECRET.fullmatch(word)]))
+
+
+def without_secret_arguments(words: Sequence[str]) -> list[str]:
+    secrets = secret_arguments(words)
+    return [redact(word, secrets) for word in words]
 
 
 def was_hidden(name: str, value: Any) -> bool:

@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from feedbench.actors.contracts.base import Frozen
+from feedbench.actors.contracts.fingerprint import Depth
 from feedbench.actors.contracts.job import TrialSettings
 from feedbench.actors.contracts.manifest import Prepared
-from feedbench.actors.contracts.observed import Depth
 from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.secrets import redact, secrets_in
 

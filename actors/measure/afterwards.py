@@ -34,8 +34,8 @@ def afterwards(
     if owner and len(epochs) > 1 and not isinstance(loader, Iterator):
         unprompted = loop.epoch(loader, None, BATCHES_TO_TELL_ORDERS).first(None)
         loop.iterator = iter(())
-    if probe.setup and (not probe.setup.is_stream or _contents_changed(epochs[:2])):
-        found["reread"] = reread(probe.dataset, probe.setup.is_stream, probe.id_key)
+    if probe.setup and (not probe.setup["is_stream"] or _contents_changed(epochs[:2])):
+        found["reread"] = reread(probe.dataset, probe.setup["is_stream"], probe.id_key)
     return found | {"help": Help(set_epoch_on=owner, unprompted=unprompted, **given_help)}
 
 

@@ -13,9 +13,10 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext
 from feedbench.actors.contracts.manifest import entry_of
 from feedbench.actors.metrics import page_cache
-from feedbench.actors.metrics.memory import family
+from feedbench.actors.metrics.family import family
 from feedbench.actors.probe.opened_files import MOST_LISTED, OpenedFiles, is_data
-from feedbench.actors.runtime.messages import PHASE, SET_UP_BYTES, Phase, Start
+from feedbench.actors.runtime.counters import PHASE, SET_UP_BYTES
+from feedbench.actors.runtime.messages import Phase, Start
 from feedbench.actors.runtime.process_group import Peers
 
 _STILL_COLD = 0.1  # the share of the data that may be left in memory

@@ -24,7 +24,7 @@ def record_here(
         rank=0,
         node=0,
         declaration=declaration_of(loader),
-        shards=count_shards(probe.watch.dataset, ranks=1),
+        shards=count_shards(probe.watch.dataset, rank=0, ranks=1),
         setup=probe.setup,
         id_key=id_key,
         epochs=noted,

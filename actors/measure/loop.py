@@ -15,7 +15,7 @@ from feedbench.actors.measure.steps import NoStep
 from feedbench.actors.probe.batches import largest_array
 from feedbench.actors.probe.probe import Probe
 from feedbench.actors.probe.setup import length_of
-from feedbench.actors.runtime.messages import COUNTERS, MARKS, SAMPLES, WAITED_MICROSECONDS
+from feedbench.actors.runtime.counters import COUNTERS, MARKS, SAMPLES, WAITED_MICROSECONDS
 
 
 def epoch_owner(loader: Any) -> tuple[Any, Any]:

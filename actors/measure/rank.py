@@ -43,19 +43,8 @@ from feedbench.actors.probe.probe import Probe
 from feedbench.actors.probe.shard_count import count_shards
 from feedbench.actors.probe.transform_use import notice_use
 from feedbench.actors.runtime import process_group
-from feedbench.actors.runtime.messages import (
-    ASKED_FOR_DATA,
-    ASKED_FOR_TRANSFORM,
-    EPOCH,
-    PHASE,
-    SAMPLES,
-    USES_RAY,
-    Asked,
-    Measured,
-    Phase,
-    Saved,
-    Start,
-)
+from feedbench.actors.runtime.counters import ASKED_FOR_DATA, ASKED_FOR_TRANSFORM, EPOCH, PHASE, SAMPLES, USES_RAY
+from feedbench.actors.runtime.messages import Asked, Measured, Phase, Saved, Start
 
 _PROFILE_SKIPS, _PROFILE_KEEPS = 2, 5
 _ALONE_SECONDS = 3
@@ -198,7 +187,7 @@ class Rank:
             declaration=declaration_of(loader),
             work=work,
             settled=settled,
-            shards=count_shards(self.loop.probe.watch.dataset, ctx.world_size),
+            shards=count_shards(self.loop.probe.watch.dataset, ctx.rank, ctx.world_size),
             setup=self.loop.probe.setup,
             id_key=spec.id_key,
             built_bytes=built_bytes,
@@ -306,7 +295,7 @@ class Rank:
             self.epoch(self.build(), 0, 1)
         except Exception:
             failed = True
-        length = self.loop.probe.setup and self.loop.probe.setup.length
+        length = self.loop.probe.setup and self.loop.probe.setup["length"]
         return Asked(bool(counters[ASKED_FOR_DATA]), bool(counters[ASKED_FOR_TRANSFORM]), length or 0, failed)
 
     def threaded(self) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from feedbench.actors.contracts.record import WARM_UP_SHARE
-from feedbench.actors.metrics.memory import family_heap_bytes
-from feedbench.actors.runtime.messages import MARKS, SAMPLES
+from feedbench.actors.metrics.family import family_heap_bytes
+from feedbench.actors.runtime.counters import MARKS, SAMPLES
 
 _LOOKS = 200  # in a window of the least length
 _LONGEST = 4  # times that length

@@ -4,12 +4,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
-
-def family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
-
 
 def _sizes(pid: int, file: str) -> dict[str, int]:
     with suppress(OSError):
@@ -20,10 +14,6 @@ def _sizes(pid: int, file: str) -> dict[str, int]:
 
 def heap_bytes(pid: int) -> int:
     return _sizes(pid, "status").get("RssAnon", 0)
-
-
-def family_heap_bytes() -> int:
-    return sum(heap_bytes(process.pid) for process in family())
 
 
 def copied_bytes(worker: int, heap_at_fork: int) -> int:

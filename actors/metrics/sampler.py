@@ -55,7 +55,10 @@ class Sampler:
         with self._lock:
             self._series, self._keep_every = [read_host(self._gpus.read())], 1
 
+    def so_far(self) -> NodeRecord:
+        return NodeRecord(hardware=self._hardware, readings=[*(self._series or ()), read_host(self._gpus.read())])
+
     def end(self) -> NodeRecord:
         with self._lock:
-            series, self._series = self._series or [], None
-        return NodeRecord(hardware=self._hardware, readings=[*series, read_host(self._gpus.read())])
+            record, self._series = self.so_far(), None
+        return record

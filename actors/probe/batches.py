@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -32,6 +33,15 @@ def bytes_in(value: Any, depth: int = 4) -> int:
     if not depth or (isinstance(next(iter(parts), None), Integral) and isinstance(value, list)):
         return 0
     return sum(bytes_in(part, depth - 1) for part in parts)
+
+
+def is_on_a_device(value: Any, depth: int = 4) -> bool:
+    """To read such a batch is to wait for the device."""
+    if isinstance(value, torch.Tensor):
+        return value.device.type != "cpu"
+    parts: Any = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
+    parts = value.values() if isinstance(value, Mapping) else parts
+    return bool(depth) and any(is_on_a_device(part, depth - 1) for part in islice(parts, 32))
 
 
 def size_of(batch: Any) -> int:

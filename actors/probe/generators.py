@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
-from feedbench.actors.contracts.observed import GLOBAL_GENERATORS
+from feedbench.actors.contracts.fingerprint import GLOBAL_GENERATORS, digest
 from feedbench.actors.probe.reachable import reachable
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -26,7 +25,7 @@ def generators(**roots: Any) -> dict[str, Any]:
 
 
 def states(found: dict[str, Any]) -> dict[str, int]:
-    return {name: xxhash.xxh3_64_intdigest(_state(generator)) >> 1 for name, generator in found.items()}
+    return {name: digest(_state(generator)) >> 1 for name, generator in found.items()}
 
 
 def _state(generator: Any) -> bytes:

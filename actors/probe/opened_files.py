@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from feedbench.actors.metrics.memory import family
+from feedbench.actors.metrics.family import family
 
 _EVENTS = frozenset(("open", "os.scandir", "os.listdir"))
 _NOT_DATA = tuple(f"{folder}/" for folder in ("/proc", "/sys", "/dev", "/etc", "/usr/lib", sys.prefix, sys.base_prefix))

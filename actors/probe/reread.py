@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedbench.actors.contracts.observed import Fingerprints, Reread
+from feedbench.actors.contracts.fingerprint import Columns
+from feedbench.actors.contracts.observed import Reread
 from feedbench.actors.probe import fingerprints
 from feedbench.actors.probe.generators import generators, seed
 
@@ -17,7 +18,7 @@ _SAMPLES = 24
 _PATIENCE_SECONDS = 5
 
 
-def _in_a_fork(work: Callable[[], list[Fingerprints]]) -> list[Fingerprints] | None:
+def _in_a_fork(work: Callable[[], list[Columns]]) -> list[Columns] | None:
     """None if it fails or takes too long."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
@@ -40,7 +41,7 @@ def _in_a_fork(work: Callable[[], list[Fingerprints]]) -> list[Fingerprints] | N
             process.join()
 
 
-def _changed(a: Fingerprints, b: Fingerprints) -> int:
+def _changed(a: Columns, b: Columns) -> int:
     if a.keys() != b.keys() or any(len(a[name]) != len(b[name]) for name in a):
         return _SAMPLES
     return int(np.any([a[name] != b[name] for name in a], axis=0).sum())
@@ -50,7 +51,7 @@ def reread(dataset: Any, is_stream: bool, id_key: str) -> Reread | None:
     """A sample that is changed in place differs at its second reading, yet not by what was read before it."""
     found = generators(dataset=dataset)
 
-    def read(offset: int = 0, step: int = 1) -> Fingerprints:
+    def read(offset: int = 0, step: int = 1) -> Columns:
         if is_stream:
             seed(found, offset)
             return fingerprints.of_samples(list(islice(dataset, _SAMPLES)))

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedbench.actors import compat
-from feedbench.actors.compat import datasets as datasets_compat
+from feedbench.actors.compat import datasets_shards
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.contracts.record import ShardCount
 
 
-def count_shards(dataset: Any, ranks: int) -> ShardCount | None:
+def count_shards(dataset: Any, rank: int, ranks: int, quietly: bool = False) -> dict[str, Any] | None:
     """If the library has changed, the finding goes without its explanation, and a warning says so."""
     for candidate in _nearby(dataset, depth=2):
         try:
             if _is(candidate, "datasets", "IterableDataset"):
-                return datasets_compat.count_shards(candidate)
+                return datasets_shards.count_shards(candidate)
             if _is(candidate, "webdataset", "DataPipeline") and hasattr(candidate.pipeline[0], "urls"):
-                return _webdataset(candidate, ranks)
+                return _webdataset(candidate, rank, ranks)
         except (AttributeError, LookupError, TypeError, UsageError) as error:
             library = "datasets" if _is(candidate, "datasets", "IterableDataset") else "webdataset"
-            warnings.warn(str(compat.changed(library, f"its count of shards ({error})")), stacklevel=1)
+            if not quietly:
+                warnings.warn(str(compat.changed(library, f"its count of shards ({error})")), stacklevel=1)
             return None
     return None
 
@@ -38,11 +38,9 @@ def _nearby(value: Any, depth: int) -> Iterator[Any]:
             yield from _nearby(held, depth - 1)
 
 
-def _webdataset(pipeline: Any, ranks: int) -> ShardCount:
-    import torch.distributed as dist
-
+def _webdataset(pipeline: Any, rank: int, ranks: int) -> dict[str, Any]:
     files = len(pipeline.pipeline[0].urls)
     by_node = ranks > 1 and any(getattr(stage, "__name__", "") == "split_by_node" for stage in pipeline.pipeline)
-    effective = len(range(dist.get_rank(), files, ranks)) if by_node else files
+    effective = len(range(rank, files, ranks)) if by_node else files
     reduced_by = [f"split_by_node left {effective} for this rank"] if by_node else []
-    return ShardCount(library="webdataset", files=files, effective=effective, reduced_by=reduced_by)
+    return {"library": "webdataset", "files": files, "effective": effective, "reduced_by": reduced_by}

@@ -30,8 +30,8 @@ class ReadTracer:
         self._reads: list[_Read] = []
 
     @contextmanager
-    def tracing(self) -> Iterator[None]:
-        before = sys.gettrace()
+    def tracing(self, most_reads: int | None = None) -> Iterator[None]:
+        before, self._most_reads = sys.gettrace(), most_reads
         sys.settrace(self._on_call)
         try:
             yield
@@ -44,6 +44,8 @@ class ReadTracer:
             dataset, index = _arguments(frame)
             if not self._reads or issubclass(type(dataset), Dataset) or dataset is self._reads[-1].dataset:
                 if not self._reads:
+                    if len(self.outcomes) == self._most_reads:
+                        return sys.settrace(None)
                     self.outcomes.append(AS_ASKED)
                 self._reads.append(_Read(dataset, index))
                 frame.f_trace_lines = False

@@ -26,19 +26,8 @@ import psutil
 
 from feedbench.actors.compat import cpython
 from feedbench.actors.metrics import shared_memory
-from feedbench.actors.runtime.messages import (
-    BATCH_BYTES,
-    COUNTERS,
-    PHASE,
-    QUEUED_BATCHES,
-    SET_UP_BYTES,
-    Heartbeat,
-    Phase,
-    RankExited,
-    Result,
-    Start,
-    Stop,
-)
+from feedbench.actors.runtime.counters import BATCH_BYTES, COUNTERS, PHASE, QUEUED_BATCHES, SET_UP_BYTES
+from feedbench.actors.runtime.messages import Heartbeat, Phase, RankExited, Result, Start, Stop
 
 _HEARTBEAT_SECONDS = 0.5
 _GENTLE_SECONDS = 5

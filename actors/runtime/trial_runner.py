@@ -9,12 +9,8 @@ from typing import Any, Protocol
 
 from feedbench.actors.contracts.record import RankRecord, TrialRecord
 from feedbench.actors.contracts.trial import Cell, TrialSpec
+from feedbench.actors.runtime.counters import EPOCH, MARKS, PHASE, SAMPLES, SET_UP_BYTES
 from feedbench.actors.runtime.messages import (
-    EPOCH,
-    MARKS,
-    PHASE,
-    SAMPLES,
-    SET_UP_BYTES,
     Asked,
     Command,
     Event,

@@ -16,8 +16,9 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.record import TrialRecord, save_trial
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.loaders import BUILT_IN
+from feedbench.actors.runtime.counters import USES_RAY
 from feedbench.actors.runtime.cpu_reserver import DRAIN_SECONDS
-from feedbench.actors.runtime.messages import USES_RAY, Command, Event, Heartbeat, RankPlacement
+from feedbench.actors.runtime.messages import Command, Event, Heartbeat, RankPlacement
 from feedbench.actors.runtime.node_broker import NodeSlot
 from feedbench.actors.runtime.trial_runner import STALLED, Outcome, TrialFailed, TrialRunner
 

@@ -59,7 +59,9 @@ def _unknown_ids(delivery: Delivery, epoch: Coverage) -> Iterator[Finding]:
 
 
 def _uneven_ranks(delivery: Delivery, epoch: Coverage) -> Iterator[Finding]:
-    if all(rank.stopped in ("drained", "max_batches") for rank in epoch.ranks):
+    ended = [len(rank.sizes) for rank in epoch.ranks if rank.stopped == "drained"]
+    went_on = delivery.is_watched and ended and max(len(rank.sizes) for rank in epoch.ranks) > min(ended)
+    if went_on or all(rank.stopped in ("drained", "max_batches") for rank in epoch.ranks):
         yield from batching.uneven_ranks(epoch.number, epoch.ranks, delivery.ranks[0].shards)
 
 
@@ -149,6 +151,7 @@ CHECKS = [
             _not_an_audit(d),
             (d.identity.basis not in ("ids", "indices"), "it takes ids or a sampler's indices"),
             (len(d.epochs) < 2, _TWO_EPOCHS),
+            (d.is_watched and not contents.tables_of(d), _AUDIT),
         ],
         contents.spoiled,
         contents.wrong_content,

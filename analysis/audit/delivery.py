@@ -43,6 +43,10 @@ class Delivery:
         return self.ranks[0].setup
 
     @property
+    def is_watched(self) -> bool:
+        return bool(self.ranks[0].help and self.ranks[0].help.watched)
+
+    @property
     def workers(self) -> int:
         return max(len(rank.worker_batches or ()) for rank in self.epochs[0])
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from feedbench.actors.contracts.observed import PASSAGE, Delivered, Fingerprints
+from feedbench.actors.contracts.fingerprint import PASSAGE
+from feedbench.actors.contracts.observed import Delivered, Fingerprints
 
 EPOCHS_COMPARED = 3
 _RECURRING = 0.98

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from feedbench.actors.contracts.observed import PASSAGE
+from feedbench.actors.contracts.fingerprint import PASSAGE
 from feedbench.actors.contracts.record import RankEpoch
 from feedbench.analysis.audit.fields import distinct, fingerprints_of
 from feedbench.analysis.audit.identity import by_worker, is_whole

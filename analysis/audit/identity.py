@@ -159,7 +159,8 @@ class Identifier:
         if len(set(self._lengths)) > 1:
             return True
         if not self._fields_alike:
-            return None
+            holds = {setup.holds for setup in self._setups}
+            return False if len(holds) == 1 and None not in holds else None
         first = self._rereads[0].first
         telling = [
             name for name, is_alike in self._fields_alike.items() if is_alike and fields.variety(first[name]) > 0.9

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedbench.actors.contracts.observed import fingerprint_of
+from feedbench.actors.contracts.fingerprint import fingerprint_of
 from feedbench.actors.contracts.record import RankEpoch
 from feedbench.analysis.audit.delivery import Delivery
 from feedbench.analysis.audit.fields import EPOCHS_COMPARED, distinct

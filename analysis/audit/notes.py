@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from feedbench.actors.contracts.observed import GLOBAL_GENERATORS
+from feedbench.actors.contracts.fingerprint import GLOBAL_GENERATORS
 from feedbench.analysis.audit import fields
 from feedbench.analysis.audit.delivery import Delivery
 from feedbench.analysis.audit.findings import UNKNOWN, Finding

@@ -12,6 +12,7 @@ from feedbench.analysis.audit.findings import UNKNOWN, Finding
 from feedbench.analysis.audit.identity import by_worker
 
 LEAST_TO_TELL_ORDER = 10  # fewer samples come in the same order by chance too often
+_LEAST_OF_A_CUT_EPOCH = 100
 _EPOCH_NAMES = ("epoch", "current_epoch", "cur_epoch")
 _LABEL_NAMES = ("label", "labels", "cls", "class", "class_id", "target", "targets", "y", "category")
 _MOST_BATCHES = 500  # of each rank
@@ -42,10 +43,11 @@ def why_epochs_are_alike(delivery: Delivery) -> tuple[str, str] | None:
             )
     stuck = [name for name in first.epochs_in_rank if name.rpartition(".")[2].lstrip("_") in _EPOCH_NAMES]
     if stuck and not moved and first.epochs_in_worker == second.epochs_in_worker:
-        return "epoch_not_passed", (
-            f"{stuck[0]} stayed at {first.epochs_in_rank[stuck[0]]}: set_epoch() does not reach it. Give the loader a "
-            "set_epoch() that passes the epoch on, and call it before each epoch"
-        )
+        remedy = "Give the loader a set_epoch() that passes the epoch on, and call it before each epoch"
+        if delivery.is_watched:
+            remedy = f"Call set_epoch(epoch) on the {stuck[0].partition('.')[0]} before each epoch"
+        said = f"{stuck[0]} stayed at {first.epochs_in_rank[stuck[0]]}: set_epoch() does not reach it"
+        return "epoch_not_passed", f"{said}. {remedy}"
     return None
 
 
@@ -60,6 +62,8 @@ def _alike_epochs(delivery: Delivery) -> tuple[int, int, int] | None:
     for rank in range(len(delivery.ranks)):
         orders = enumerate(epoch[rank] for epoch in delivery.identity.keys[:EPOCHS_COMPARED])
         for (a, first), (b, second) in combinations(orders, 2):
+            if delivery.is_watched and min(len(first), len(second)) >= _LEAST_OF_A_CUT_EPOCH:
+                first, second = first[: len(second)], second[: len(first)]
             if (
                 len(first) >= LEAST_TO_TELL_ORDER
                 and np.array_equal(first[:99], second[:99])
@@ -83,9 +87,10 @@ def same_order(delivery: Delivery) -> Iterator[Finding]:
     yield Finding(
         "same_order",
         "fail" if declares else "warn",
-        f"Epochs {a} and {b} brought rank {rank} its {delivery.epochs[a][rank].samples:,} samples in the same order"
-        f"{', though the loader declares that it shuffles' if declares else ''}. {told}"
-        f"{_IF_MEANT if not declares and cause in ('not_shuffled', UNKNOWN) else ''}.",
+        f"Epochs {a} and {b} brought rank {rank} "
+        f"{min(delivery.epochs[a][rank].samples, delivery.epochs[b][rank].samples):,} samples in the same "
+        f"order{', though the loader declares that it shuffles' if declares else ''}. "
+        f"{told}{_IF_MEANT if not declares and cause in ('not_shuffled', UNKNOWN) else ''}.",
         cause,
     )
 

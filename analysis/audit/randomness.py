@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from feedbench.actors.contracts.observed import GLOBAL_GENERATORS, Draw
+from feedbench.actors.contracts.fingerprint import GLOBAL_GENERATORS
+from feedbench.actors.contracts.observed import Draw
 from feedbench.analysis.audit import fields
 from feedbench.analysis.audit.contents import tables_of
 from feedbench.analysis.audit.delivery import Delivery

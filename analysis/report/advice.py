@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from feedbench.actors.contracts.modality import MODALITIES
 from feedbench.actors.contracts.record import RunRecord
@@ -31,6 +32,9 @@ class Advice:
     overall: bool = True  # or else it is of one batch size among several
     audit_command: str | None = None  # where no whole epoch of it was audited
     gains: dict[str, float | None] | None = None  # over the user's own loader
+    tune_command: str | None = None  # from `watch`
+    lines: str | None = None  # to change in a script, from `tune --script`
+    changes: list[dict[str, Any]] | None = None  # and each one's gain
 
 
 def subject_of(contest: Contest, with_hardware: bool) -> str:

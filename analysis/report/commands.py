@@ -21,6 +21,8 @@ def _with_flags(command: str, job: dict[str, Any]) -> str:
 
 def run_again(command: str, job: dict[str, Any], folder: str) -> str:
     """Options have no flags, so with any of those it takes the job file."""
+    if command == "watch":
+        return f"feedbench watch -- {shlex.quote(job['program'])} ..."
     if not job["options"]:
         return _with_flags(command, job)
     return shlex.join(["feedbench", command, "job.yaml" if "://" in folder else f"{folder}/job.yaml"])

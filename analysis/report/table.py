@@ -21,7 +21,7 @@ from feedbench.analysis.stats.compare import Comparison
 from feedbench.analysis.stats.unfinished import Missing
 from feedbench.analysis.text import count, duration, listed, printable
 
-_STYLES = {
+STYLES = {
     "pass": "green",
     "warn": "yellow",
     "fail": "red",
@@ -165,7 +165,7 @@ def _drawn(
         if number and sizes[number] != sizes[number - 1] and len(set(sizes)) < len(sizes):
             drawn.add_section()
         row = {
-            name: _text(text := show(result), _STYLES.get(text, "") if name == "audit" else "")
+            name: _text(text := show(result), STYLES.get(text, "") if name == "audit" else "")
             for name, show in shown.items()
         }
         if marks(result) != "-":
@@ -205,12 +205,16 @@ def problems(results: Results) -> dict[tuple[str, str, str], list[str]]:
     return dict(sorted(said.items(), key=lambda item: ["failed", "fail", "warn"].index(item[0][0])))
 
 
+def skipped_by_reason(result: CellResult) -> Iterator[tuple[str, str]]:
+    for reason in dict.fromkeys(result.skipped.values()):
+        yield ", ".join(kind for kind, why in result.skipped.items() if why == reason), reason
+
+
 def skipped_checks(results: Results) -> list[str]:
     loaders: dict[tuple[str, str], dict[str, None]] = {}
     for result in results.results:
-        for reason in dict.fromkeys(result.skipped.values()):
-            kinds = ", ".join(kind for kind, why in result.skipped.items() if why == reason)
-            loaders.setdefault((kinds, reason), {})[result.cell.loader] = None
+        for skipped in skipped_by_reason(result):
+            loaders.setdefault(skipped, {})[result.cell.loader] = None
     return [f"not checked for {listed(names, 8)}: {kinds} ({reason})" for (kinds, reason), names in loaders.items()]
 
 
@@ -252,7 +256,7 @@ def _indented(text: str, by: int) -> Padding:
 def remarks(results: Results) -> Iterator[RenderableType]:
     """What follows the table: findings and errors, notes, and last the answer."""
     for (severity, kind, message), names in problems(results).items():
-        yield Text.assemble("\n", (severity, _STYLES[severity]), f"  {kind}  ", _text(listed(names, 3), "dim"))
+        yield Text.assemble("\n", (severity, STYLES[severity]), f"  {kind}  ", _text(listed(names, 3), "dim"))
         yield _indented(message, 6)
     if lines := small_print(results):
         yield _text("\n" + "\n".join(lines), "dim")
@@ -285,7 +289,7 @@ def health(checks: list[Check]) -> Iterator[RenderableType]:
         nodes.setdefault(replace(check, node=None), []).append(check.node)
     for check, places in nodes.items():
         where = (printable(f"  [{listed(places, 3)}]"), "dim") if all(places) else ""
-        line = (check.status, _STYLES[check.status]), f"  {check.name:<10}  ", printable(check.message), where
+        line = (check.status, STYLES[check.status]), f"  {check.name:<10}  ", printable(check.message), where
         yield Text.assemble(*line, no_wrap=True)
         if check.remedy:
             yield Text(printable(f"{'':<18}{check.remedy}"), "bold", no_wrap=True)

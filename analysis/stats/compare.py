@@ -107,14 +107,11 @@ def _obstacle(old: Results, new: Results, before: CellResult, after: CellResult)
     """Why two cells' numbers would differ even if nothing had changed in the libraries."""
     shapes = [run.datasets.get(after.cell.dataset) for run in (old.run, new.run)]
     facts = {
-        "the command": (
-            (old.run.command == "audit" and "audit") or "run",
-            (new.run.command == "audit" and "audit") or "run",
-        ),
+        "the command": tuple(run.command.replace("tune", "run") for run in (old.run, new.run)),
         "the timing": tuple("by epochs" if run.job.get("epochs") else "by windows" for run in (old.run, new.run)),
         "the cache": _caches(old, new, before, after),
         **{key: (old.run.job.get(key), new.run.job.get(key)) for key in Job.tagged("compared")},
-        **{f"the option {key}": pair for key, pair in _options(before, after).items()},
+        **{f"the option {key}": pair for key, pair in _options(before, after).items() if new.run.command != "watch"},
         "the data (samples, shards, tokens)": tuple(
             data and (data.samples, data.shards, data.seq_len) for data in shapes
         ),

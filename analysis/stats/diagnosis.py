@@ -1,12 +1,13 @@
 """What holds a cell back, with the evidence. Each figure is the median of the repeats, as its rate is."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from statistics import fmean, median, mode
 from typing import Any
 
 from feedbench.actors.contracts.record import RankEpoch, TrialRecord
 from feedbench.analysis.stats.resources import over
+from feedbench.analysis.stats.stages import StageShare
 from feedbench.analysis.stats.timing import Timing, ratio, timing
 
 FED_STALL_PCT = 10  # MLPerf Storage passes an accelerator that is busy for 90% of the time
@@ -46,6 +47,7 @@ class Diagnosis:
     reading_share: float | None  # these three divide up the time of the processes that make batches
     transform_share: float | None
     hand_over_share: float | None
+    stages: list[StageShare] = field(default_factory=list)  # the same time by function, the largest first
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def evidence_of(
 
 
 def _pooled(repeats: list[Evidence]) -> Evidence:
-    values = {field.name: [getattr(each, field.name) for each in repeats] for field in fields(Evidence)}
+    values = {part.name: [getattr(each, part.name) for each in repeats] for part in fields(Evidence)}
     commonest = {name: mode(values.pop(name)) for name in ("slowest_rank", "in_rank")}
     medians: dict[str, Any] = {name: over(median, each) for name, each in values.items()}
     return Evidence(**medians, **commonest)

@@ -47,6 +47,10 @@ def resources(record: TrialRecord, epoch: int) -> Resources:
                 *(r for r in series if usage.before.time <= r.time <= usage.after.time),
             )
             loads.append(cpu_pct(usage.before, usage.after))
+    return of_readings(readings, loads, used)
+
+
+def of_readings(readings: list[HostSample], loads: list[float | None], used: set[str | None]) -> Resources:
     gpus = [gpu for reading in readings for gpu in reading.gpus if gpu.uuid in used]
     return Resources(
         gpu_util_pct=over(fmean, (gpu.util_pct for gpu in gpus)),
@@ -59,11 +63,9 @@ def resources(record: TrialRecord, epoch: int) -> Resources:
     )
 
 
-def over_time(record: TrialRecord, points: int = 60) -> dict[str, list[float | None]]:
-    """The first node through the whole trial, thinned for a chart."""
-    readings = record.nodes[0].readings if record.nodes else []
+def over_time(readings: list[HostSample], used: set[str | None], points: int = 60) -> dict[str, list[float | None]]:
+    """One node and the GPUs that were `used`, thinned for a chart."""
     readings = readings[:: max(1, len(readings) // points)]
-    used = {rank.gpu_uuid for rank in record.ranks}
     names = "seconds", "gpu_util_pct", "gpu_mem_gb", "cpu_util_pct", "ram_used_gb"
     series: dict[str, list[float | None]] = {name: [] for name in names}
     for before, after in pairwise(readings):

@@ -111,5 +111,8 @@ def ratio(amount: float | None, per: float | None, scale: float = 1) -> float | 
 
 def step_quantiles(epochs: list[RankEpoch]) -> list[float]:
     """Milliseconds from one step's end to the next one's: the least, the quartiles, the 99th percentile, the most."""
-    times = np.concatenate([np.diff(epoch.finished) for epoch in epochs])
+    return quantiles(np.concatenate([np.diff(epoch.finished) for epoch in epochs]))
+
+
+def quantiles(times: np.ndarray) -> list[float]:
     return (1000 * np.quantile(times, [0, 0.25, 0.5, 0.75, 0.99, 1])).tolist() if len(times) else []

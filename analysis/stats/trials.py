@@ -231,7 +231,7 @@ def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
     trial.cache = record.ranks[0].cache if trial.work else record.cache  # older records hold only what was asked for
     trial.evidence = evidence_of(record, times[counted], epochs[counted], measured[counted], cpu_seconds)
     trial.step_ms = step_quantiles(every)
-    trial.over_time = resources.over_time(record)
+    trial.over_time = resources.over_time(record.nodes[0].readings, {rank.gpu_uuid for rank in record.ranks})
 
 
 def _prefetch(cell: Cell) -> int:

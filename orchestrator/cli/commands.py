@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -18,9 +19,10 @@ from rich.text import Text
 
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.storage import WriteError
-from feedbench.analysis.report import table
+from feedbench.analysis.report import table, watched
 from feedbench.analysis.results import Results
 from feedbench.analysis.text import printable
+from feedbench.analysis.watch.results import WatchResults
 from feedbench.orchestrator.config.job_file import load_job
 from feedbench.orchestrator.console import PlainConsole, console, say
 from feedbench.orchestrator.sweep.run_folder import REPORT_FILE
@@ -51,6 +53,8 @@ def dispatch(arguments: dict[str, Any], words: Sequence[str]) -> int:
     out.file = sys.stdout
     with sigterm_as_ctrl_c(), redirect_stdout(sys.stderr), ExitStack() as stack:  # libraries print, too
         try:
+            if command == "watch":
+                return _watch(arguments, partial(_give, out=out, as_json=as_json), as_json)
             answer = _COMMANDS[command](Call(command, arguments, words, stack))
         except UsageError as error:
             say(f"error: {error}", "red")
@@ -66,10 +70,14 @@ def dispatch(arguments: dict[str, Any], words: Sequence[str]) -> int:
             say(f"Stopped. {'The finished trials are kept.' if kept else again}")
             answer = _of_results(kept) if kept else Answer(document={"cells": []})
             answer.status = _INTERRUPTED
-        _show(answer.shown, console if as_json else out)
-        if as_json:
-            out.out(json.dumps(answer.document, indent=1, allow_nan=False))
+        _give(answer, out, as_json)
         return answer.status
+
+
+def _give(answer: Answer, out: Console, as_json: bool) -> None:
+    _show(answer.shown, console if as_json else out)
+    if as_json:
+        out.out(json.dumps(answer.document, indent=1, allow_nan=False))
 
 
 def _show(parts: Iterable[RenderableType], where: Console) -> None:
@@ -83,7 +91,20 @@ def _show(parts: Iterable[RenderableType], where: Console) -> None:
 
 def _of_results(results: Results) -> Answer:
     where = Text(printable(f"\nRecord and {REPORT_FILE}: {results.folder}"), "dim", no_wrap=True)
+    if isinstance(results, WatchResults):
+        return Answer([*watched.shown(results), where], results.as_json())
     return Answer([*table.tables(results), *table.remarks(results), where], results.as_json())
+
+
+def _watch(arguments: dict[str, Any], give: Callable[[Answer], None], as_json: bool) -> int:
+    """It may answer while the command still runs."""
+    from feedbench.orchestrator.config.watch_job import WatchJob
+    from feedbench.orchestrator.watch.child import end_as
+    from feedbench.orchestrator.watch.watching import watch
+
+    words = arguments.pop("words")
+    command, job = words[words[:1] == ["--"] :], WatchJob.build(arguments)
+    return end_as(watch(command, job, lambda results: give(_of_results(results)), output_to_stderr=as_json))
 
 
 def _prepare(call: Call) -> Answer:

@@ -11,6 +11,7 @@ from feedbench.actors.modalities import MODEL_IMPORTS
 from feedbench.orchestrator.config.doctor_job import DoctorJob
 from feedbench.orchestrator.config.prepare_job import PrepareJob
 from feedbench.orchestrator.config.signatures import types_in
+from feedbench.orchestrator.config.watch_job import WatchJob
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,7 +52,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, help: str, settings: type[Settings] = Settings) -> argparse.ArgumentParser:
-        usage = "%(prog)s [JOB.yaml] [options]" if settings is Job else None
+        usage = {Job: "%(prog)s [JOB.yaml] [options]", WatchJob: "%(prog)s [options] -- COMMAND ..."}.get(settings)
         added = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.", usage=usage)
         if settings is Job:
             added.add_argument("job", nargs="?", metavar="JOB.yaml", help="a job file; flags override it")
@@ -60,6 +61,8 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         _add_flags(added, settings, name)
         return added
 
+    watch = command("watch", "run your own training command, and say what it waits for and what it is fed", WatchJob)
+    watch.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: torchrun train.py ...")
     command("doctor", "check in about a minute that this machine or cluster is fit to measure on", DoctorJob)
     command("prepare", "write your data as shards in each loader's format", PrepareJob)
     command("run", "time and audit a grid of loaders and settings", Job)

@@ -14,7 +14,8 @@ from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.record import HostSample
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.actors.metrics.prometheus import Pushgateway, RayMetrics
-from feedbench.actors.runtime.messages import EPOCH, MARKS, PHASE, SAMPLES, WAITED_MICROSECONDS, Heartbeat, Phase
+from feedbench.actors.runtime.counters import EPOCH, MARKS, PHASE, SAMPLES, WAITED_MICROSECONDS
+from feedbench.actors.runtime.messages import Heartbeat, Phase
 from feedbench.analysis.stats.resources import GB, cpu_pct
 from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.analysis.text import duration

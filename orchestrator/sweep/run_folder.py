@@ -3,17 +3,20 @@
 import json
 import os
 import secrets
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
-from feedbench.actors.contracts import storage
+from feedbench.actors.contracts import storage, watched
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.record import RUN_FILE, RunRecord, finished_trials, load_run, load_trial
 from feedbench.analysis.report import export, page
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.trials import TrialSummary, summarise
+from feedbench.analysis.watch.join import is_the_rest_of, lacks_ranks
+from feedbench.analysis.watch.results import WatchResults
 
 REPORT_FILE = "report.html"
 
@@ -50,7 +53,9 @@ def runs_in(location: str) -> list[str]:
 
 def latest(location: str) -> str:
     for folder in reversed(runs_in(location)):
-        if finished_trials(folder):
+        if finished_trials(folder) or any(
+            name.endswith(".npz") for name in storage.children(f"{folder}/{watched.FOLDER}")
+        ):
             return folder
     raise UsageError(
         f"{location} holds no run with a finished trial. Give the --output-dir of a run, or a run's folder."
@@ -62,7 +67,22 @@ def load_trials(folder: str) -> list[TrialSummary]:
 
 
 def load_results(folder: str) -> Results:
-    return Results(folder, load_run(folder), load_trials(folder), storage.children(folder))
+    if (run := load_run(folder)).command == "watch":
+        return load_watched(folder)
+    return Results(folder, run, load_trials(folder), storage.children(folder))
+
+
+def load_watched(folder: str, script_of: Callable[[str], list[str] | None] = lambda _: None) -> WatchResults:
+    """With the other nodes' runs of the same job, which lie beside it."""
+    run, ranks, folders = load_run(folder), watched.load_ranks(folder), [folder]
+    if lacks_ranks(ranks):
+        others = runs_in(folder.rpartition("/")[0])
+        here = others.index(folder) if folder in others else len(others)
+        for _, other in sorted(enumerate(others), key=lambda pair: abs(pair[0] - here))[: 4 * ranks[0].ranks]:
+            if lacks_ranks(ranks) and is_the_rest_of(ranks, watched.load_ranks(other, with_passes=False)):
+                ranks += watched.load_ranks(other)
+                folders.append(other)
+    return WatchResults(folder, run, ranks, list(filter(None, map(watched.load_node, folders))), script_of)
 
 
 def keep_experiment(scratch: str, folder: str) -> None:

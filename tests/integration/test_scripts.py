@@ -38,7 +38,10 @@ def launch(*command):
     return result.stdout
 
 
-@pytest.mark.parametrize(("launcher", "ranks"), [("python", 1), *(pytest.param(each, 3, marks=pytest.mark.long) for each in ("torchrun", "train"))])
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [("python", 1), *(pytest.param(each, 3, marks=pytest.mark.long) for each in ("torchrun", "train"))],
+)
 def test_each_delivers_the_measured_batches_on_any_ranks(scripts, launcher, ranks):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"
     chosen = [scripts["ray"]] if launcher == "train" else list(scripts.values())

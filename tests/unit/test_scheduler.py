@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from support import epoch_of, own, rank_of
 
 from feedbench.actors.contracts.job import Job
+from feedbench.actors.runtime.counters import COUNTERS, PHASE
 from feedbench.actors.runtime.messages import (
-    COUNTERS,
-    PHASE,
     Heartbeat,
     Lost,
     Measured,

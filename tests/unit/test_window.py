@@ -9,7 +9,7 @@ from support import cell_of, epoch_of, rank_of, record_of
 from feedbench.actors.contracts.record import Usage
 from feedbench.actors.measure.window import Window
 from feedbench.actors.metrics.host import read_host
-from feedbench.actors.runtime.messages import COUNTERS, MARKS, SAMPLES
+from feedbench.actors.runtime.counters import COUNTERS, MARKS, SAMPLES
 from feedbench.analysis.stats.timing import projected
 from feedbench.analysis.stats.trials import summarise
 

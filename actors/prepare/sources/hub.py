@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from feedbench.actors.compat import datasets as datasets_compat
+from feedbench.actors.compat.datasets_shards import examples_of
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.prepare.pieces import BadSample, FieldSpec, File, FileRange, Rows
@@ -45,7 +46,7 @@ def find(text: str, wanted: FieldSpec, piece_bytes: int) -> tuple[list[File], li
         revision = HfApi().dataset_info(match["repo"]).sha
         builder = datasets_compat.hub_builder(match["repo"], match["config"] or None, revision)
         dataset = builder.as_streaming_dataset(match["split"] or "train")
-        whole = _Shard(datasets_compat.examples_of(dataset), dataset.features)
+        whole = _Shard(examples_of(dataset), dataset.features)
         if builder.name == "imagefolder":  # its rows only name their images, so tasks can share out the fetching
             datasets_compat.mend_image_folder(whole.examples)
             rows = _rows(whole, wanted)

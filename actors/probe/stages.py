@@ -1,0 +1,116 @@
+"""Where the time in making a batch goes, by looking at the stack some hundred times a second.
+
+A thread looks, and not a signal's handler: a signal would cut short the waits of a library that does not expect it.
+"""
+
+import random
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from feedbench.actors.probe.callers import package_of, place_of
+
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.005, 0.05
+_LOOKS_BEFORE_SLOWING = 400
+# Python lets another thread in after 5 ms, or at the next call that releases its lock, which would get all the blame.
+_SWITCH_SECONDS = 2e-5
+_MOST_LINES = 2000
+_CONTAINERS = ("Compose", "Sequential", "RandomApply", "RandomChoice", "RandomOrder", "OneOf", "SomeOf")
+_PASSING_ON = ("FilterFunction", "RestCurried", "python", "feedbench")  # classes and packages that only call others
+_DECODING = ("load", "decode_image", "decode_jpeg", "decode_png", "imagehandler")
+_DECODERS = ("PIL", "torchvision", "webdataset")
+_UNNAMED = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+
+Place = tuple[str, str, str]  # a stage's name, its kind, and the user's line
+
+
+def _place(frames: list[FrameType]) -> Place | None:
+    """The innermost function of the user's or step of a library's. `frames` go inwards from the fetch."""
+    place, ours = ("reading", "reading", ""), False
+    for frame in frames:
+        code = frame.f_code
+        package, name = package_of(code.co_filename), code.co_name
+        if package == "feedbench":
+            ours = "/probe/" in code.co_filename or "/watch/" in code.co_filename
+            place = ("collating", "collating", "") if name == "collating" else place
+        elif name in ("fetch", "default_collate", "default_convert") and package == "torch":
+            place, ours = place if name == "fetch" else ("collating", "collating", ""), False
+        elif not package:
+            where, ours = place_of(code.co_filename, frame.f_lineno), False
+            if name == "<lambda>":
+                place = f"lambda at {where}", "own", where
+            elif name not in _UNNAMED or place[1] != "own":
+                place = getattr(code, "co_qualname", name).rpartition("<locals>.")[2], "own", where
+            else:
+                place = place[0], "own", where
+        elif name in _DECODING and package in _DECODERS and place[1] != "own":
+            if package != "PIL" or code.co_filename.endswith(("ImageFile.py", "Plugin.py")):
+                place = "decoding", "decoding", ""
+        elif name in ("__call__", "forward") and place[1] not in ("step", "decoding") and package not in _PASSING_ON:
+            step = type(frame.f_locals.get("self")).__name__
+            if step not in (*_CONTAINERS, *_PASSING_ON, "NoneType"):
+                place, ours = (step, "collating" if place[1] == "collating" else "step", ""), False
+    return None if ours and frames[-1].f_code.co_name != "collating" else place
+
+
+class StageSampler:
+    def __init__(self, slowly: bool = False, after_looking: Callable[[], object] = bool) -> None:
+        self._period, self._after_looking = _LONGEST_PERIOD if slowly else _SHORTEST_PERIOD, after_looking
+        self._seconds: dict[Place, float] = defaultdict(float)
+        self._fetching: int | None = None  # the thread
+        self._thread: threading.Thread | None = None
+        self._fetches, self.is_over = 0, False
+
+    def wrap(self, fetch: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def sampled(fetcher: Any, index: Any) -> Any:
+            if self._fetching or self.is_over:
+                return fetch(fetcher, index)
+            if not self._thread:
+                self._thread = threading.Thread(target=self._look, name="feedbench", daemon=True)
+                self._thread.start()
+            usual = sys.getswitchinterval()
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            self._fetching = threading.get_ident()
+            self._fetches += 1
+            try:
+                return fetch(fetcher, index)
+            finally:
+                self._fetching = None
+                sys.setswitchinterval(usual + 1e-9)  # which is rounded down
+
+        self._root = sampled.__code__
+        return sampled
+
+    def _look(self) -> None:
+        chance, began, seen = random.Random(0), time.perf_counter(), -1
+        while not self.is_over:
+            is_idle, seen = seen == self._fetches and not self._fetching, self._fetches
+            period = min(max((time.perf_counter() - began) / _LOOKS_BEFORE_SLOWING, self._period), _LONGEST_PERIOD)
+            time.sleep(period * chance.uniform(0.7, 1.3))  # or it might keep step with the work
+            with suppress(Exception):  # a frame may end while it is read
+                place = self._fetching and self._place_now(self._fetching)
+                if place and (place in self._seconds or len(self._seconds) < _MOST_LINES):
+                    self._seconds[place] += period
+                if not is_idle:
+                    self._after_looking()
+
+    def _place_now(self, thread: int) -> Place | None:
+        frames, frame = [], sys._current_frames().get(thread)
+        while frame and frame.f_code is not self._root:
+            frames.append(frame)
+            frame = frame.f_back
+        return _place(frames[::-1]) if frame and frames else None
+
+    def seconds(self) -> dict[Place, float]:
+        return self._seconds.copy()
+
+
+def as_stages(seconds: Mapping[Place, float]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "kind": kind, "where": where, "seconds": each} for (name, kind, where), each in seconds.items()
+    ]

@@ -1,0 +1,1 @@
+"""`feedbench watch`. It needs no Ray."""
