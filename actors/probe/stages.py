@@ -3,6 +3,7 @@
 A thread looks, and not a signal's handler: a signal would cut short the waits of a library that does not expect it.
 """
 
+import os
 import random
 import sys
 import threading
@@ -14,11 +15,13 @@ from types import FrameType
 from typing import Any
 
 from feedbench.actors.probe.callers import package_of, place_of
+from feedbench.actors.probe.threads import cpu_seconds_of, wake_on_time
 
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.005, 0.05
 _LOOKS_BEFORE_SLOWING = 400
 # Python lets another thread in after 5 ms, or at the next call that releases its lock, which would get all the blame.
-_SWITCH_SECONDS = 2e-5
+_SWITCH_SECONDS = 5e-6
+_BUSY_THREADS, _BETWEEN_WEIGHINGS = 0.1, 0.2  # of a core, and seconds
 _MOST_LINES = 2000
 _CONTAINERS = ("Compose", "Sequential", "RandomApply", "RandomChoice", "RandomOrder", "OneOf", "SomeOf")
 _PASSING_ON = ("FilterFunction", "RestCurried", "python", "feedbench")  # classes and packages that only call others
@@ -64,7 +67,7 @@ class StageSampler:
         self._seconds: dict[Place, float] = defaultdict(float)
         self._fetching: int | None = None  # the thread
         self._thread: threading.Thread | None = None
-        self._fetches, self.is_over = 0, False
+        self._fetches, self._fetcher, self._has_busy_threads, self.is_over = 0, 0, False, False
 
     def wrap(self, fetch: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def sampled(fetcher: Any, index: Any) -> Any:
@@ -74,9 +77,9 @@ class StageSampler:
                 self._thread = threading.Thread(target=self._look, name="feedbench", daemon=True)
                 self._thread.start()
             usual = sys.getswitchinterval()
-            sys.setswitchinterval(_SWITCH_SECONDS)
-            self._fetching = threading.get_ident()
-            self._fetches += 1
+            sys.setswitchinterval(usual + 1e-9 if self._has_busy_threads else _SWITCH_SECONDS)
+            self._fetching = self._fetcher = threading.get_ident()
+            self._fetches, self._fetch_began = self._fetches + 1, time.perf_counter()
             try:
                 return fetch(fetcher, index)
             finally:
@@ -87,17 +90,32 @@ class StageSampler:
         return sampled
 
     def _look(self) -> None:
-        chance, began, seen = random.Random(0), time.perf_counter(), -1
+        with suppress(Exception):
+            wake_on_time()
+        chance, began, seen = random.Random(os.getpid()), time.perf_counter(), -1
+        weighed, of_others = began, self._cpu_seconds_of_others()
         while not self.is_over:
-            is_idle, seen = seen == self._fetches and not self._fetching, self._fetches
-            period = min(max((time.perf_counter() - began) / _LOOKS_BEFORE_SLOWING, self._period), _LONGEST_PERIOD)
+            is_idle, seen, before = seen == self._fetches and not self._fetching, self._fetches, time.perf_counter()
+            period = min(max((before - began) / _LOOKS_BEFORE_SLOWING, self._period), _LONGEST_PERIOD)
             time.sleep(period * chance.uniform(0.7, 1.3))  # or it might keep step with the work
+            now = time.perf_counter()  # what kept this thread waiting was at work for all that time
             with suppress(Exception):  # a frame may end while it is read
                 place = self._fetching and self._place_now(self._fetching)
                 if place and (place in self._seconds or len(self._seconds) < _MOST_LINES):
-                    self._seconds[place] += period
+                    self._seconds[place] += min(now - before, period + now - self._fetch_began)
                 if not is_idle:
                     self._after_looking()
+                if now > weighed + _BETWEEN_WEIGHINGS:  # quick switches would slow a loader that has threads at work
+                    earlier, of_others = of_others, self._cpu_seconds_of_others()
+                    self._has_busy_threads, weighed = of_others - earlier > _BUSY_THREADS * (now - weighed), now
+
+    def _cpu_seconds_of_others(self) -> float:
+        ours = "feedbench", "QueueFeederThread"
+        return sum(
+            cpu_seconds_of(each)
+            for each in threading.enumerate()
+            if each.ident != self._fetcher and each.name not in ours
+        )
 
     def _place_now(self, thread: int) -> Place | None:
         frames, frame = [], sys._current_frames().get(thread)

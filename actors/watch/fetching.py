@@ -13,6 +13,7 @@ from typing import Any
 from feedbench.actors.probe.fetch_notes import Notes, NoteTaker
 from feedbench.actors.probe.fetch_timer import FetchTimer
 from feedbench.actors.probe.stages import StageSampler
+from feedbench.actors.probe.threads import cpu_seconds_of
 from feedbench.actors.watch import files
 
 Fetch = Callable[[Any, Any], Any]
@@ -45,13 +46,6 @@ def guarded(wrap: Callable[[Fetch], Fetch], fetch: Fetch, failed: Callable[[Exce
             outcome.clear()
 
     return outer
-
-
-def cpu_seconds_of(thread: threading.Thread | None) -> float:
-    with suppress(OSError, AttributeError):  # only Linux tells it
-        if thread and thread.ident and thread.is_alive():
-            return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
-    return 0
 
 
 class Worker:

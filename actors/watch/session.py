@@ -19,9 +19,10 @@ import torch
 from feedbench.actors.compat import cpython
 from feedbench.actors.probe import callers
 from feedbench.actors.probe.batches import size_of
+from feedbench.actors.probe.threads import cpu_seconds_of
 from feedbench.actors.watch import files
 from feedbench.actors.watch.careful import batches_in
-from feedbench.actors.watch.fetching import Fetch, cpu_seconds_of, guarded
+from feedbench.actors.watch.fetching import Fetch, guarded
 from feedbench.actors.watch.loader import WatchedLoader
 from feedbench.actors.watch.timeline import BEGUN, ENDED, GpuClock, gpu_in_use
 

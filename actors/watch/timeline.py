@@ -50,7 +50,8 @@ class Timeline:
         columns = np.array(self._rows[:], np.float32).reshape(-1, 4).T
         totals = "batches", "samples", "passes", "steps", "wait_seconds", "start_seconds", "step_seconds"
         series = dict(zip(("pass_numbers", "sizes", "waits", "step_times"), columns, strict=True))
-        return series | {name: getattr(self, name) for name in totals}
+        fields = series | {name: getattr(self, name) for name in totals}
+        return fields | {name: fields[name] + self._owed for name in ("wait_seconds", "start_seconds")}
 
 
 class GpuClock:

@@ -32,6 +32,7 @@ class WatchedCell(CellResult):
     pace: Pace
     cores: float  # one rank's share of its node's
     changes: list[Change] = field(default_factory=list)
+    is_slight: bool = False  # beside the training
     tune_command: str | None = None
 
     @property

@@ -45,6 +45,10 @@ class WatchResults(Results):
                 "versions": run.versions | (ranks[0].versions if ranks else {}),
             }
         )
+        whole = sum(each.pace.seconds for each in self.watched)
+        for each in self.watched:
+            each.is_slight = each.ranks[0].role != "training" and each.pace.stall_seconds < _WORTH_A_NOTE * whole
+            each.changes = [] if each.is_slight else each.changes
         first = next(iter(self.watched), None)
         if first and first.ranks[0].role == "training" and first.is_timed:
             first.tune_command = _tune_command(first, script_of(first.ranks[0].script))
@@ -146,5 +150,7 @@ def details(result: WatchedCell) -> Iterator[str]:
         for number, change in enumerate(result.changes, 1):
             gain = f" At most {change.most_gain:,.2f}x." if change.most_gain else ""
             yield f"{number:>4}. {change.text}.{gain}"
+    elif result.is_slight:
+        yield "Its waits are under 5% of the whole run, so there is nothing to change for speed."
     elif result.is_timed and (result.figures["data_stall_pct"] or 0) <= 5:
         yield "The loader keeps up, so there is nothing to change for speed."

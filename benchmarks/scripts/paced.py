@@ -23,17 +23,17 @@ def sleeps():
 
 def loops():
     total = 0
-    for number in range(12_000):
+    for number in range(20_000):
         total += number * number
     return total
 
 
 def multiplies():
-    return MATRIX @ MATRIX @ MATRIX @ MATRIX
+    return MATRIX @ MATRIX @ MATRIX @ MATRIX @ MATRIX @ MATRIX
 
 
-def sorts(numbers=tuple(range(40_000, 0, -1))):
-    return sorted(numbers)
+def sorts(numbers=tuple(range(100_000, 0, -1))):
+    return sorted(numbers)[0]
 
 
 def others(kind):
