@@ -68,11 +68,11 @@ def stages():
 def cost():
     """The loop's own time and the whole command's, with and without, in alternating pairs."""
     row("script", "samples/s", "cost %, median", "quartiles", "added to the command, s")
-    photos = pictures(640, 375, 500)
+    photos = pictures(320, 375, 500)
     for kind, step, samples, pairs in (
-        ("rows", 0.00052, 200_000, 7),
-        ("stream", 0.00058, 200_000, 7),
-        (photos, 0.04, 1280, 9),
+        ("rows", 0.00056, 200_000, 5),
+        ("stream", 0.0006, 200_000, 5),
+        (photos, 0.25, 640, 5),
     ):
         costs, added, plain = [], [], []
         for pair in range(pairs):

@@ -71,6 +71,8 @@ class NoteTaker:
         self._rank_pid, self._fetching_pid = 0 if get_worker_info() else os.getpid(), 0
         self._made: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # a fetcher lasts for one pass
         self._budget: fingerprints.Budget | None = None  # None where it is spent
+        self.is_done = False  # with this pass
+        self.takes_fingerprints = True
 
     def close(self) -> None:
         self._is_over[0] = 1
@@ -82,9 +84,10 @@ class NoteTaker:
             if self._is_over[0] or self._fetching_pid == os.getpid() or bool(info) != in_worker:
                 return fetch(fetcher, index)
             number = self._made[fetcher] = self._made.get(fetcher, -1) + 1
-            if not number:
+            if not number and self.takes_fingerprints:
                 self._budget = fingerprints.Budget(*(_SPARING_BUDGET if self._sparing else (1, 1)))
-            if not self._budget and number >= _BATCHES_WATCHED_FOR_DRAWS:
+            self.is_done = not self._budget and number >= _BATCHES_WATCHED_FOR_DRAWS
+            if self.is_done:
                 return fetch(fetcher, index)
             self._fetching_pid = os.getpid()  # a DataLoader inside this one is left alone
             try:
@@ -136,4 +139,5 @@ class NoteTaker:
         if self._budget and not (self._sparing and is_on_a_device(real[:1])):
             notes.fingerprints = fingerprints.of_samples(real, with_passages, self._sparing)
             notes.samples, notes.nones = len(real), len(samples) - len(real)
-            self._budget = self._budget if self._budget.lasts_after(began) else None
+            if not self._budget.lasts_after(began):  # which the later passes would be, too
+                self._budget, self.takes_fingerprints = None, False

@@ -43,13 +43,14 @@ class Probe:
         self.setup: dict[str, Any] | None = None
         self.dataset: Any = None  # of the DataLoader that `setup` is of
         self.epoch_counters: dict[str, int] | None = None  # where they cannot be read at the epoch's end
-        self._was_cut, self._first_bytes = False, 0
+        self.was_cut = False  # the fingerprints of an epoch, for want of time
+        self._first_bytes = 0
 
     def begin(self, loader: Any) -> None:
         self.watch.reset()
         self.ids, self._contents, self._bytes = IdLog(self.id_key), FingerprintLog(), list[int]()
         share, advance = _WATCHED_BUDGET if self._is_watching else _TIMED_BUDGET
-        self._loader, self._budget = loader, Budget(share, 0 if self._was_cut else advance)
+        self._loader, self._budget = loader, Budget(share, 0 if self.was_cut else advance)
         self.looks_at_contents = True
 
     @contextmanager
@@ -78,7 +79,7 @@ class Probe:
         except (TypeError, ValueError, RuntimeError):  # a kind of tensor that has no bytes to read
             self._contents.add({}, size)
         if self.depth in ("timed", "watched") and not self._budget.lasts_after(began):
-            self.looks_at_contents, self._was_cut = False, True
+            self.looks_at_contents, self.was_cut = False, True
 
     def _needs_contents(self) -> bool:
         if declaration_of(self._loader).source_field:

@@ -28,6 +28,7 @@ _PASSING_ON = ("FilterFunction", "RestCurried", "python", "feedbench")  # classe
 _DECODING = ("load", "decode_image", "decode_jpeg", "decode_png", "imagehandler")
 _DECODERS = ("PIL", "torchvision", "webdataset")
 _UNNAMED = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_USUAL: list[float] = []  # the process's own interval
 
 Place = tuple[str, str, str]  # a stage's name, its kind, and the user's line
 
@@ -61,9 +62,14 @@ def _place(frames: list[FrameType]) -> Place | None:
     return None if ours and frames[-1].f_code.co_name != "collating" else place
 
 
+def _switch_as_usual() -> None:
+    if _USUAL and sys.getswitchinterval() <= _SWITCH_SECONDS:
+        sys.setswitchinterval(_USUAL[0])
+
+
 class StageSampler:
     def __init__(self, slowly: bool = False, after_looking: Callable[[], object] = bool) -> None:
-        self._period, self._after_looking = _LONGEST_PERIOD if slowly else _SHORTEST_PERIOD, after_looking
+        self.slowly, self._after_looking = slowly, after_looking
         self._seconds: dict[Place, float] = defaultdict(float)
         self._fetching: int | None = None  # the thread
         self._thread: threading.Thread | None = None
@@ -76,18 +82,25 @@ class StageSampler:
             if not self._thread:
                 self._thread = threading.Thread(target=self._look, name="feedbench", daemon=True)
                 self._thread.start()
-            usual = sys.getswitchinterval()
-            sys.setswitchinterval(usual + 1e-9 if self._has_busy_threads else _SWITCH_SECONDS)
             self._fetching = self._fetcher = threading.get_ident()
             self._fetches, self._fetch_began = self._fetches + 1, time.perf_counter()
+            self._switch_quickly()
             try:
                 return fetch(fetcher, index)
             finally:
                 self._fetching = None
-                sys.setswitchinterval(usual + 1e-9)  # which is rounded down
+                _switch_as_usual()
 
         self._root = sampled.__code__
         return sampled
+
+    def _switch_quickly(self) -> None:
+        """Only while a batch is made."""
+        if self._fetching and not self._has_busy_threads and (usual := sys.getswitchinterval()) > _SWITCH_SECONDS:
+            _USUAL[:] = [usual + 1e-9]  # since it is rounded down
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            if not self._fetching:  # it has ended meanwhile
+                _switch_as_usual()
 
     def _look(self) -> None:
         with suppress(Exception):
@@ -96,11 +109,16 @@ class StageSampler:
         weighed, of_others = began, self._cpu_seconds_of_others()
         while not self.is_over:
             is_idle, seen, before = seen == self._fetches and not self._fetching, self._fetches, time.perf_counter()
-            period = min(max((before - began) / _LOOKS_BEFORE_SLOWING, self._period), _LONGEST_PERIOD)
-            time.sleep(period * chance.uniform(0.7, 1.3))  # or it might keep step with the work
+            period = max((before - began) / _LOOKS_BEFORE_SLOWING, _SHORTEST_PERIOD)
+            period = _LONGEST_PERIOD if self.slowly else min(period, _LONGEST_PERIOD)
+            pause = period * chance.uniform(0.7, 1.3)  # or it might keep step with the work
+            self._switch_quickly()
+            time.sleep(pause)
+            frame = sys._current_frames().get(self._fetching or 0)  # at once, before the other thread is back
+            _switch_as_usual()
             now = time.perf_counter()  # what kept this thread waiting was at work for all that time
             with suppress(Exception):  # a frame may end while it is read
-                place = self._fetching and self._place_now(self._fetching)
+                place, frame = self._place_of(frame), None
                 if place and (place in self._seconds or len(self._seconds) < _MOST_LINES):
                     self._seconds[place] += min(now - before, period + now - self._fetch_began)
                 if not is_idle:
@@ -117,8 +135,8 @@ class StageSampler:
             if each.ident != self._fetcher and each.name not in ours
         )
 
-    def _place_now(self, thread: int) -> Place | None:
-        frames, frame = [], sys._current_frames().get(thread)
+    def _place_of(self, frame: FrameType | None) -> Place | None:
+        frames = []
         while frame and frame.f_code is not self._root:
             frames.append(frame)
             frame = frame.f_back

@@ -18,8 +18,12 @@ _MIXING = np.uint64(0x9E3779B97F4A7C15)
 
 
 class AuditedPass:
-    def __init__(self, dataset: Any, id_key: str, ranks: int) -> None:
+    def __init__(self, dataset: Any, id_key: str, ranks: int, earlier: tuple[bool, bool]) -> None:
+        """`earlier` is the last pass's `cuts`."""
         self.probe = Probe(id_key, "watched", ranks, length_of=harmless_length)
+        self._taker = self.probe.watch.note_taker
+        assert self._taker
+        self.probe.was_cut, self._taker.takes_fingerprints = earlier[0], not earlier[1]
         self.probe.begin(SimpleNamespace(dataset=dataset))
         self.probe.watch.take_notes = lambda _, worker, number: (worker, number)  # looked up when they are wanted
         self.samples, self.is_drained, self.declared_batches = 0, False, None
@@ -32,6 +36,11 @@ class AuditedPass:
     @property
     def batches(self) -> int:
         return len(self._workers)
+
+    @property
+    def cuts(self) -> tuple[bool, bool]:
+        """Whether the fingerprints took too long: of the batches, and of their samples."""
+        return self.probe.was_cut, not (self._taker and self._taker.takes_fingerprints)
 
     def add(self, batch: Any) -> int:
         probe = self.probe

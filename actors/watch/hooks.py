@@ -94,6 +94,8 @@ class Hooks:
 
     def wrap_fetch(self, fetch: Fetch) -> Fetch:
         def watched_fetch(fetcher: Any, index: Any) -> Any:
+            if (one := self._session.current.get(get_ident())) and (chosen := one.fetches.get(fetch)):
+                return chosen(fetcher, index)
             try:
                 chosen = self._in_worker.get(fetch) or self._fetch_here(fetch)
             except Exception as error:

@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -23,12 +24,13 @@ from feedbench.actors.probe.stages import StageSampler, as_stages
 from feedbench.actors.watch import files
 from feedbench.actors.watch.audited_pass import AuditedPass
 from feedbench.actors.watch.careful import digest_of_values
-from feedbench.actors.watch.fetching import Fetch, Workers, sums_of
+from feedbench.actors.watch.fetching import Fetch, Workers, guarded, sums_of
 from feedbench.actors.watch.timeline import Timeline
 
 _MOST_PASSES, _MOST_TRIES = 10, 30  # that are audited; and begun for that, since many are only a peek
 MOST_SAMPLES = 5_000_000  # that are audited, on each rank
 _PEEK_BATCHES = 2
+_QUICK_SECONDS, _QUICK_UNSEEN = 0.0005, 31
 
 
 def _process() -> dict[str, Any]:
@@ -62,6 +64,7 @@ class WatchedLoader:
         self.audited: AuditedPass | None = None
         self._kept = self._tries = self._samples = self._saved_batches = 0
         self.taking_seconds, self.takings = 0.0, 0  # the rank's CPU time in so many calls of next()
+        self._cuts, self._closed = (False, False), list[tuple[str, dict[str, Any]]]()
         self.answered = 0.0  # when its last batch came
         self.passes = 0  # that have brought a batch
         self.clock: object = None  # on which it was last asked
@@ -78,7 +81,7 @@ class WatchedLoader:
         self._loader, self._dataset = weakref.ref(loader), id(loader.dataset)
         if self._kept < _MOST_PASSES and self._tries < _MOST_TRIES and self._samples < MOST_SAMPLES:
             self._tries += 1
-            self.audited = AuditedPass(loader.dataset, os.environ[files.ID_KEY], self.facts["ranks"])
+            self.audited = AuditedPass(loader.dataset, os.environ[files.ID_KEY], self.facts["ranks"], self._cuts)
             self._saved_batches = 0
         return self.audited
 
@@ -93,11 +96,38 @@ class WatchedLoader:
                 iteration.dataset, self.facts["rank"], self.facts["ranks"], quietly=True
             )
 
-    def wrap_fetch(self, fetch: Fetch) -> Fetch:
-        """Where it has no workers."""
+    def wrap_fetch(self, fetch: Fetch, failed: Callable[[Exception], None]) -> Fetch:
+        """Where it has no workers. Of batches that are made in no time, only a few are looked into."""
         watch = self.audited and self.audited.probe.watch
-        noted = watch.note_taker.wrap(fetch) if watch and watch.note_taker else fetch
-        return self._timer.wrap(self._sampler.wrap(noted), watch.made_in_rank if watch else None)
+        taker, sampler, now, unseen = watch and watch.note_taker, self._sampler, time.perf_counter, 0
+
+        def wrap(inner: Fetch) -> Fetch:
+            return self._timer.wrap(sampler.wrap(taker.wrap(inner) if taker else inner))
+
+        looked_into = guarded(wrap, fetch, failed)
+
+        def in_rank(fetcher: Any, index: Any) -> Any:
+            nonlocal unseen
+            if unseen:
+                unseen -= 1
+                batch = fetch(fetcher, index)
+            else:
+                began = now()
+                batch = looked_into(fetcher, index)
+                sampler.slowly = now() - began < _QUICK_SECONDS
+                unseen = _QUICK_UNSEEN if sampler.slowly and (not taker or taker.is_done) else 0
+            try:
+                if watch:
+                    watch.made_in_rank(fetcher.dataset, index)
+            except Exception as error:
+                failed(error)
+            return batch
+
+        return in_rank
+
+    @property
+    def progress(self) -> int:
+        return self.timeline.batches + self._kept
 
     def has_room(self) -> bool:
         return bool(self.audited) and self._samples + (self.audited.samples if self.audited else 0) < MOST_SAMPLES
@@ -111,7 +141,8 @@ class WatchedLoader:
         stages.update(self._sampler.seconds())
         taking = self.taking_seconds / self.takings if self.takings else 0
         fields = {"timeline": self.timeline.fields(), "making": dict(sums), "taking_seconds": taking}
-        return [*self._unsaved_pass(), (self._name, self.facts | fields | {"stages": as_stages(stages)})]
+        closed, self._closed = self._closed, []
+        return [*closed, *self._unsaved_pass(), (self._name, self.facts | fields | {"stages": as_stages(stages)})]
 
     def _unsaved_pass(self) -> list[tuple[str, dict[str, Any]]]:
         one = self.audited
@@ -124,8 +155,8 @@ class WatchedLoader:
 
     def close_pass(self) -> None:
         if one := self.audited:
-            for name, fields in self._unsaved_pass():
-                files.save(name, fields)
+            self._closed += self._unsaved_pass()
+            self._cuts = one.cuts
             self._kept += bool(self._saved_batches)
             self._samples += one.samples
             self.workers.forget_notes()

@@ -22,7 +22,7 @@ from feedbench.actors.probe.batches import size_of
 from feedbench.actors.probe.threads import cpu_seconds_of
 from feedbench.actors.watch import files
 from feedbench.actors.watch.careful import batches_in
-from feedbench.actors.watch.fetching import Fetch, guarded
+from feedbench.actors.watch.fetching import Fetch
 from feedbench.actors.watch.loader import WatchedLoader
 from feedbench.actors.watch.timeline import BEGUN, ENDED, GpuClock, gpu_in_use
 
@@ -111,12 +111,12 @@ class Session:
 
     def answer(self, one: Pass, asked: Any, batch: Any) -> None:
         """After next()."""
-        answered, watched = self._now(), one.watched
+        watched = one.watched
         with self._lock:
             audited = one.audited()
             size = audited.add(batch) if audited else size_of(batch)
-            self._time(watched, asked, answered, size)
-            watched.answered = answered
+            watched.answered = self._now()
+            self._time(watched, asked, watched.answered, size)
             watched.passes += not one.batches
             one.batches += 1
 
@@ -152,7 +152,7 @@ class Session:
 
     def fetch_in_rank(self, one: Pass, fetch: Fetch) -> Fetch:
         if fetch not in one.fetches:
-            one.fetches[fetch] = guarded(one.watched.wrap_fetch, fetch, self.failed)
+            one.fetches[fetch] = one.watched.wrap_fetch(fetch, self.failed)
         return one.fetches[fetch]
 
     def _keep_saving(self) -> None:
@@ -163,7 +163,7 @@ class Session:
                 break
             if time.monotonic() >= due:
                 began = time.thread_time()
-                self._save([each for each in self.loaders if saved.get(each) != each.timeline.batches], saved)
+                self._save([each for each in self.loaders if saved.get(each) != each.progress], saved)
                 due = time.monotonic() + (time.thread_time() - began) / _SHARE_FOR_SAVING
         self.is_over = True
         self._save(self.loaders, {}, is_last=True)
@@ -178,7 +178,7 @@ class Session:
                         one.watch, one.fetches = None, {}
                 unsaved = []
                 for watched in loaders:
-                    saved[watched] = watched.timeline.batches
+                    saved[watched] = watched.progress
                     watched.facts |= {"last_batch": time.time() - (self._now() - watched.answered), "is_last": is_last}
                     unsaved += watched.unsaved()
                     if is_last:

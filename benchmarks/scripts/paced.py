@@ -7,6 +7,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import statistics
 import time
 
 import numpy as np
@@ -91,6 +92,13 @@ def gpu_step(milliseconds):
     return lambda: work(times), timed(20 * times) / 20
 
 
+def seconds_of(action, after):
+    after()
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
 def parse():
     parser = argparse.ArgumentParser()
     for name, default in {"samples": 640, "batch-size": 16, "workers": 1, "epochs": 1, "prefetch": 2}.items():
@@ -114,7 +122,7 @@ class Starts:
 
 
 def main():
-    args, sampler = parse(), None
+    args, sampler, meeting = parse(), None, 0
     samples = Samples(args)
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
@@ -126,6 +134,9 @@ def main():
         samples, args.batch_size, shuffle, sampler, num_workers=args.workers, **with_workers if args.workers else {}
     )
     step, step_seconds = gpu_step(args.step_ms) if args.gpu else (lambda: time.sleep(args.step_ms / 1000), 0)
+    if args.sync and not args.gpu:  # what meeting takes when no rank is late is a part of the step
+        dist.barrier()
+        meeting = statistics.mean(seconds_of(dist.barrier, after=step) for _ in range(20))
     stepped, began = 0.0, time.perf_counter()
     for epoch in range(args.epochs):
         if sampler:
@@ -133,7 +144,7 @@ def main():
         for _ in loader:
             before = time.perf_counter()
             step()
-            stepped += step_seconds or time.perf_counter() - before
+            stepped += step_seconds or time.perf_counter() - before + meeting
             if args.sync:
                 torch.cuda.synchronize() if args.gpu else dist.barrier()
     if args.gpu:
