@@ -7,11 +7,14 @@ from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.record import RunRecord, script_name
+from feedbench.actors.contracts.script import is_script
+from feedbench.analysis.report import script_lines
 from feedbench.analysis.report.advice import Advice, Answer, subject_of
 from feedbench.analysis.report.export import frame
 from feedbench.analysis.stats.cells import CellResult, cell_results, never_run
 from feedbench.analysis.stats.choice import Contest, contests, mark_other_work
 from feedbench.analysis.stats.ranking import is_below, is_ranked, rank
+from feedbench.analysis.stats.script_changes import script_changes
 from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.analysis.stats.unfinished import missing_trials
 from feedbench.analysis.text import listed
@@ -25,9 +28,14 @@ def shuffle_floor(run: RunRecord, dataset: str) -> float:
 
 def standings(run: RunRecord, trials: list[TrialSummary]) -> tuple[list[CellResult], list[Contest]]:
     results = cell_results(trials, run.cells, run.repeats)
-    mark_other_work(results, transform_is_given=bool(run.job.get("transform")))
+    mark_other_work(results, transform_is_given=bool(run.job.get("transform") or run.script))
     floors = {cell.dataset: shuffle_floor(run, cell.dataset) for cell in run.cells}
-    return results, contests(results, floors, by_batch_size=run.command != "tune")
+    found = contests(results, floors, by_batch_size=run.command != "tune")
+    for contest in found if run.command == "tune" else ():
+        if contest.winner and is_script(contest.winner.cell.loader):  # then the one with the fewest lines to change
+            changes = script_changes(contest, run.script, run.cells)
+            contest.winner = changes.tuned if changes else contest.winner
+    return results, found
 
 
 class Results:
@@ -118,6 +126,14 @@ class Results:
         if not (winner := answer.winner):
             return advice
         winner.recommended = True
+        if (
+            self.run.command == "tune"
+            and self.run.script
+            and (changes := script_changes(contest, self.run.script, self.run.cells))
+        ):
+            advice = replace(
+                advice, lines=script_lines.lines(changes, self.run.script), changes=script_lines.as_json(changes)
+            )
         return replace(
             advice,
             loader=winner.cell.loader,

@@ -1,6 +1,7 @@
 """`feedbench watch` against the truth: python -m benchmarks.watch [stall] [stages] [cost] [gpu]"""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -10,13 +11,14 @@ from pathlib import Path
 from benchmarks.common import main, pictures, row
 
 SCRIPTS = Path(__file__).with_name("scripts")
+PYTHON = os.environ.get("BENCHMARK_PYTHON", sys.executable)  # of the script, which may have another torch
 WATCH = sys.executable, "-m", "feedbench", "watch"
 
 
 def watched(flags, ranks=1):
     """The training loader's cell, and the script's own account."""
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
-    command = *WATCH, "--json", "--", sys.executable, *launcher, SCRIPTS / "paced.py", *flags.split()
+    command = *WATCH, "--json", "--", PYTHON, *launcher, SCRIPTS / "paced.py", *flags.split()
     answer = subprocess.run(command, capture_output=True, text=True)
     assert not answer.returncode, answer.stderr
     return json.loads(answer.stdout)["cells"][0], json.loads(Path("truth.json").read_text())

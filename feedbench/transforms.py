@@ -7,9 +7,10 @@ from typing import Any
 from feedbench.actors import modalities
 from feedbench.actors.contracts.manifest import require_prepared
 from feedbench.actors.modalities.pipeline import Pipeline, UserPipeline
+from feedbench.actors.modalities.recipe import Recipe, read_bytes
 from feedbench.orchestrator.plan import references
 
-__all__ = ["Pipeline", "own", "shared"]
+__all__ = ["Pipeline", "Recipe", "own", "read_bytes", "shared"]
 
 
 def shared(data: str | os.PathLike[str], seq_len: int = 128) -> Pipeline:

@@ -33,7 +33,7 @@ from feedbench.actors.contracts.trial import Cell
 from feedbench.orchestrator.sweep import run_folder
 
 ROOT = Path(__file__).parents[1]
-LOADERS = ROOT / "tests/loaders"
+LOADERS, SCRIPTS = ROOT / "tests/loaders", ROOT / "tests/scripts"
 
 
 def own(name, file="planted"):
@@ -63,6 +63,14 @@ def stored(prepared):
 
 def cli(*arguments, **how):
     return subprocess.run(["feedbench", *map(str, arguments)], capture_output=True, text=True, timeout=280, **how)
+
+
+def watched(*command, settings=()):
+    """The cells of a command that succeeds."""
+    result = cli("watch", "--json", *settings, "--", *command)
+    assert not result.returncode, result.stderr
+    assert "probe met a fault" not in result.stdout, result.stderr
+    return json.loads(result.stdout)["cells"]
 
 
 def kinds(cell):

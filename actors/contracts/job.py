@@ -147,6 +147,10 @@ class Job(TrialSettings):
     samples: Annotated[
         Positive | None, Setting("the size of a loader's own data, where that cannot be seen", "N", _OWN, ("compared",))
     ] = None
+    script: Annotated[
+        Location | None,
+        Setting("take the training loader out of it. Its set-up runs in each trial", '"train.py ARGS"', _OWN),
+    ] = None
     transform: Annotated[Function, Setting("in place of the shared one", "file.py:fn", _OWN, ("compared",))] = None
     model: Annotated[Function, Setting("{models}, or file.py:fn", "MODEL", _OWN, ("speed",))] = None
     data_dir: Annotated[Location, Setting("prepare's --output-dir", "DIR", _WHERE, ("incidental",))] = DEFAULT_DATA_DIR

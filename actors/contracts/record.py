@@ -18,6 +18,7 @@ from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.names import TINY_MODEL
 from feedbench.actors.contracts.observed import Delivered, Help, Inside, Memory, Reread, Resume, Setup
 from feedbench.actors.contracts.packing import packed
+from feedbench.actors.contracts.script import ScriptLoader
 from feedbench.actors.contracts.trial import Cell, Probe, TrialSpec, trial_name
 
 RECORD_VERSION = 2
@@ -230,6 +231,7 @@ class RunRecord(Frozen):
     cells: list[Cell]
     repeats: int  # the least that each cell is to have
     notes: list[str]
+    script: ScriptLoader | None = None
     resume_command: str | None = None
     resume_variables: list[str] = Field(default=[])
 

@@ -2,12 +2,14 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.fingerprint import Depth
 from feedbench.actors.contracts.job import TrialSettings
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.reference import Reference
-from feedbench.actors.contracts.secrets import redact, secrets_in
+from feedbench.actors.contracts.secrets import redact, secret_arguments, secrets_in
 
 OWN_DATA = "own"
 # A trial beside a cell's repeats: a whole epoch's quick audit, or the shared transform in place of the user's.
@@ -46,6 +48,7 @@ class TrialSpec(TrialSettings):
     window_seconds: float | None = None  # the least that it runs for, where `epochs` is None
     nodes: int = 1
     loader: Reference
+    script: list[str] = Field(default_factory=list)  # with its arguments, where the loader is taken from one
     data: Prepared | None
     samples: int
     samples_are_known: bool = True  # or else that is a guess, or 0
@@ -70,4 +73,4 @@ class TrialSpec(TrialSettings):
 
     def redact(self, text: str) -> str:
         """For all that a user's code prints or raises, before it is cut short."""
-        return redact(text, secrets_in(self.options))
+        return redact(text, secrets_in(self.options) + secret_arguments(self.script))

@@ -9,10 +9,11 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
@@ -39,12 +40,15 @@ from feedbench.actors.metrics.host import TrialProcesses
 from feedbench.actors.metrics.memory import heap_bytes
 from feedbench.actors.modalities.pipeline import IdsOnly, Pipeline, UserPipeline, columns_of, rows_of
 from feedbench.actors.probe import generators
+from feedbench.actors.probe.callers import package_of
 from feedbench.actors.probe.probe import Probe
 from feedbench.actors.probe.shard_count import count_shards
 from feedbench.actors.probe.transform_use import notice_use
 from feedbench.actors.runtime import process_group
 from feedbench.actors.runtime.counters import ASKED_FOR_DATA, ASKED_FOR_TRANSFORM, EPOCH, PHASE, SAMPLES, USES_RAY
 from feedbench.actors.runtime.messages import Asked, Measured, Phase, Saved, Start
+from feedbench.actors.script import changing
+from feedbench.actors.script.taking import NoLoader, Taken, take_loader
 
 _PROFILE_SKIPS, _PROFILE_KEEPS = 2, 5
 _ALONE_SECONDS = 3
@@ -52,12 +56,26 @@ _MOST_SMALL_EPOCHS = 100
 _ASKING = {"data": ASKED_FOR_DATA, "transform": ASKED_FOR_TRANSFORM, "pipeline": ASKED_FOR_TRANSFORM}
 
 
-def run_rank(start: Start, counters: Any) -> Any:
+def run_rank(start: Start, counters: Any, answer: Callable[[Callable[[], Any]], NoReturn]) -> Any:
+    """A script's trial cannot return, so it gives its work to `answer`."""
     rank = Rank(start, counters)
-    result = getattr(rank, start.purpose)()
-    if start.purpose != "ask":  # in which a rank may have failed
-        rank.meet()  # none may leave while another still reads from it, as Ray Data's ranks do from the first
-    return result
+
+    def work() -> Any:
+        result = getattr(rank, start.purpose)()
+        if start.purpose != "ask":  # in which a rank may have failed
+            rank.meet()  # none may leave while another still reads from it, as Ray Data's ranks do from the first
+        return result
+
+    def work_on(taken: Taken | NoLoader) -> Any:
+        if isinstance(taken, NoLoader):
+            raise taken
+        rank.taken, rank.make = taken, partial(changing.with_settings, taken)
+        return work()
+
+    if start.spec.script:
+        counters[PHASE] = Phase.BUILDING
+        take_loader(start.spec.script, start.spec.use_gpu, lambda taken: answer(partial(work_on, taken)))
+    return work()
 
 
 def pipeline_for(spec: TrialSpec) -> Pipeline:
@@ -93,7 +111,8 @@ class Rank:
         counters[PHASE] = Phase.IMPORTING
         asked = {"measure": spec.cache, "alone": start.given}.get(start.purpose)
         self.cache = TrialCache(asked, start, tempfile.gettempdir(), self.peers, counters)
-        self.make = spec.loader.load()
+        self.taken: Taken | None = None
+        self.make: Callable[[LoaderContext], Any] = unchanged if spec.script else spec.loader.load()
         pipeline = pipeline_for(spec)
         self.used_transform = notice_use(type(pipeline)) if asked and not spec.cell.is_built_in else lambda: True
         self.ctx = LoaderContext(
@@ -177,7 +196,7 @@ class Rank:
                 transform_seconds = _time_transform(spec.data, ctx.pipeline)
         further = {}
         if looks_further:
-            further = afterwards(loader, self.loop, self.epochs, offsets, seeded=True, used_in_building=used)
+            further = afterwards(loader, self.loop, self.epochs, offsets, seeded=not spec.script, used_in_building=used)
         record = RankRecord(
             rank=ctx.rank,
             node=self.start.placement.node,
@@ -292,11 +311,14 @@ class Rank:
 
         self.ctx = Watched(**vars(self.ctx))
         try:
-            self.epoch(self.build(), 0, 1)
+            first = self.epoch(self.build(), 0, 1)
         except Exception:
+            if self.taken:
+                raise
             failed = True
+        script = changing.describe(self.taken, max(first.samples, 1)) if self.taken else None
         length = self.loop.probe.setup and self.loop.probe.setup["length"]
-        return Asked(bool(counters[ASKED_FOR_DATA]), bool(counters[ASKED_FOR_TRANSFORM]), length or 0, failed)
+        return Asked(bool(counters[ASKED_FOR_DATA]), bool(counters[ASKED_FOR_TRANSFORM]), length or 0, failed, script)
 
     def threaded(self) -> None:
         """The first batches, in a process with no limit on its threads."""
@@ -359,9 +381,14 @@ def describe(error: BaseException, start: Start) -> str:
     relayed = re.findall(r'^  File "[^\n]*\n(?: [^\n]*\n)*(\S[^\n]*)', message, re.MULTILINE)
     first_line = message.strip().partition("\n")[0]
     text = relayed[-1] if relayed else f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    if isinstance(error, NoLoader):
+        return message
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return f"out of memory at batch size {start.spec.cell.batch_size}: {text[:300]}"
     theirs = {part.source for part in (start.spec.loader, start.spec.model, start.spec.transform) if part}
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in theirs]
+    frames = traceback.extract_tb(error.__traceback__)
+    frames = [
+        each for each in frames if each.filename in theirs or (start.spec.script and not package_of(each.filename))
+    ]  # type: ignore[assignment]
     place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
     return text[:1000] + place

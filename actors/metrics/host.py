@@ -15,11 +15,8 @@ from pathlib import Path
 import psutil
 
 from feedbench.actors.contracts.record import GpuSample, Hardware, HostSample, Usage
+from feedbench.actors.metrics.cpus import usable_cpus
 from feedbench.actors.metrics.nvml import Gpus
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _libcuda() -> ctypes.CDLL | None:

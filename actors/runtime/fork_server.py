@@ -16,11 +16,13 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -69,16 +71,25 @@ class Child:
             cpython.forget_exit_functions()
             tempfile.tempdir = os.environ["TMPDIR"] = str(self._scratch)
             cpython.on_new_shared_memory(self._note_shared_memory)
-            from feedbench.actors.measure.rank import describe, run_rank
+            from feedbench.actors.measure.rank import run_rank
 
+            self._answer(pipe, lambda: run_rank(self.start, self.counters, partial(self._answer, pipe)))
+        finally:
+            os._exit(0)
+
+    def _answer(self, pipe: Connection, work: Callable[[], Any]) -> NoReturn:
+        from feedbench.actors.measure.rank import describe
+
+        try:
             try:
-                pipe.send(Result(self.start.stage, self.start.rank, run_rank(self.start, self.counters)))
+                pipe.send(Result(self.start.stage, self.start.rank, work()))
             except BaseException as error:
                 traceback.print_exc()
                 pipe.send(Result(self.start.stage, self.start.rank, error=describe(error, self.start)))
                 time.sleep(3600)  # until stopped: leaving would make the other ranks fail too, and hide the cause
-            gc.collect()
-            cpython.run_exit_functions()
+            if not self.start.spec.script:  # whose own might save a checkpoint
+                gc.collect()
+                cpython.run_exit_functions()
         finally:
             os._exit(0)
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from feedbench.actors.contracts.observed import Delivered
 from feedbench.actors.contracts.record import RankRecord
+from feedbench.actors.contracts.script import ScriptLoader
 from feedbench.actors.contracts.trial import TrialSpec
 
 Purpose = Literal["sample", "measure", "unbroken", "restore", "alone", "ask", "threaded"]
@@ -75,6 +76,8 @@ class Asked:
     transform: bool
     samples: int  # in its own data, or 0 where that is not seen
     failed: bool
+    script: ScriptLoader | None = None
+    error: str = ""  # with the end of its output
 
 
 @dataclass(frozen=True)

@@ -101,8 +101,10 @@ class TrialRunner:
     def ask(self) -> Asked:
         try:
             answers: list[Asked] = self._stage("ask")
-        except TrialFailed:
-            return Asked(data=False, transform=False, samples=0, failed=True)
+        except TrialFailed as failure:
+            said = [line for line in "".join(self._logs[:1]).partition("Traceback (most")[0].splitlines()[1:] if line]
+            error = "\n".join([f"{failure}.", *(["Its output ended:"] if said else []), *said[-8:]])
+            return Asked(data=False, transform=False, samples=0, failed=True, error=error)
         return max(answers, key=lambda each: (each.data, each.transform, each.failed))
 
     def _stage_as(self, purpose: Purpose, given: list[Any], cell: Cell) -> list[Any]:

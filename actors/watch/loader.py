@@ -16,6 +16,7 @@ import torch.distributed as dist
 from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.contracts.declaration import declaration_of
 from feedbench.actors.contracts.fingerprint import fingerprint_of
+from feedbench.actors.metrics.cpus import cpus_within_quota
 from feedbench.actors.probe.callers import Role
 from feedbench.actors.probe.fetch_timer import FetchTimer
 from feedbench.actors.probe.setup import settings_of
@@ -46,7 +47,7 @@ def _process() -> dict[str, Any]:
         "local_ranks": int(variables.get("LOCAL_WORLD_SIZE", 0)) or None,
         "job": fingerprint_of(repr(job)) >> 1,
         "script": main.name.removesuffix(".__main__") if main else os.path.basename(sys.argv[0]),
-        "cpus": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "cpus": cpus_within_quota(),
         "versions": {"python": sys.version.split()[0], "torch": str(torch.__version__), "numpy": np.__version__},
     }
 

@@ -4,6 +4,7 @@ import shlex
 from typing import Any
 
 from feedbench.actors.contracts.job import Job
+from feedbench.actors.contracts.script import is_script
 from feedbench.actors.contracts.trial import OWN_DATA, Cell
 
 _OF_DELIVERY = ("samples", "data_dir", "id_key", "shuffle", "drop_last", "seed", "stored_shuffled")
@@ -32,6 +33,7 @@ def audit_of(cell: Cell, job: dict[str, Any], folder: str) -> str:
     shape: dict[str, Any] = {"batch_size": cell.batch_size, "num_workers": cell.num_workers, "ranks": cell.ranks}
     shape |= {"dataset": None if cell.dataset == OWN_DATA else cell.dataset}
     if not job["options"]:
-        return _with_flags("audit", {name: job.get(name) for name in _OF_DELIVERY} | shape | {"loader": cell.loader})
+        which = {"script": job["script"], "dataset": None} if is_script(cell.loader) else {"loader": cell.loader}
+        return _with_flags("audit", {name: job.get(name) for name in _OF_DELIVERY} | shape | which)
     once = {"repeats": 1} if job.get("repeats") else {}
     return run_again("audit", job, folder) + _with_flags("audit", shape | once).removeprefix("feedbench audit")

@@ -273,6 +273,8 @@ def remarks(results: Results) -> Iterator[RenderableType]:
             yield Text(printable(f"  Its script: {scripts[0]}"), no_wrap=True)
         if advice.script:
             yield Text(f"\n```python\n{printable(advice.script)}```", no_wrap=True)
+        if advice.lines:
+            yield Text(f"\n```python\n{printable(advice.lines)}\n```", no_wrap=True)
     if results.missing:
         yield _text("\nMissing", "bold yellow")
         yield from (_indented(line, 2) for line in what_is_missing(results))

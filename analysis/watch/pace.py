@@ -67,7 +67,8 @@ def pace_of(timelines: list[Timeline]) -> Pace:
     batches = max(each.batches for each in timelines)
     wait_seconds = [each.wait_seconds for each in timelines]
     seconds = max(each.wait_seconds + mean * each.batches for each, mean in zip(timelines, means, strict=True))
-    stall = max(wait_seconds) * _stall(waits, steps) / (float(waits.sum(axis=1).max()) or 1)
+    alone = float(waits.sum(axis=1).max())
+    stall = max(wait_seconds) * (_stall(waits, steps) / alone if alone else 1)
     periods, numbers = (waits + steps)[0], first.pass_numbers[:common]
     samples = sum(each.samples for each in timelines)
     parts = np.array_split(np.arange(1, common), _PARTS) if common > _PARTS * _LEAST_IN_A_PART else []

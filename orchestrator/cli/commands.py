@@ -123,7 +123,7 @@ def _grid(call: Call) -> Answer:
     job = load_job(call.arguments.pop("job"), call.arguments)
     if job.dry_run:
         return Answer(*dry_run(job, call.command))
-    results = execute_within(call.stack, job, call.command, resume_command(call.words))
+    results = execute_within(call.stack, job, call.command, resume_command(call.words, job.script))
     answer = _of_results(results)
     failed = bool(results.missing) or any(result.error for result in results.results)
     if call.command == "audit":

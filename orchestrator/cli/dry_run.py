@@ -21,8 +21,11 @@ from feedbench.orchestrator.sweep.run import planned
 def _planned(job: Job, command: Command) -> Iterator[Plan]:
     """A dry run builds no loader, so it goes by whether there is prepared data."""
     asking = own_data.plan_to_ask(job)
-    with planned(job, command, 0 if asking and not own_data.has_prepared(job) else None) as plan:
-        if asking:
+    reads_prepared = own_data.reads_prepared(job) if job.script else not asking or own_data.has_prepared(job)
+    with planned(job, command, None if reads_prepared else 0) as plan:
+        if job.script:
+            plan.note("A real run first starts the script, and takes the defaults and what to try from its loader.")
+        elif asking:
             plan.note("A real run first builds each loader, to see whether it reads prepared data or brings its own.")
         yield plan
 

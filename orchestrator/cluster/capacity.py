@@ -1,7 +1,6 @@
 """What a sweep can count on: the kind of node that it will use, and how many of them."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import psutil
 
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.metrics import host
+from feedbench.actors.metrics.cpus import cpus_within_quota
 from feedbench.actors.metrics.nvml import visible_gpus
 from feedbench.analysis.text import count, size
 from feedbench.orchestrator.cluster import nodes
@@ -64,10 +63,7 @@ class Capacity:
 
 def this_machine() -> Capacity:
     """What an embedded Ray will find, known before it starts."""
-    cpus = host.usable_cpus()
-    with suppress(OSError, ValueError):  # a container's quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, max(int(quota) // int(period), 1))
+    cpus = cpus_within_quota()
     return Capacity(cpus, visible_gpus(), psutil.virtual_memory().total, most_nodes=1)
 
 

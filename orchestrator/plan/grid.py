@@ -13,12 +13,13 @@ from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.contracts.script import ScriptLoader, is_script
 from feedbench.actors.contracts.secrets import without_secrets
 from feedbench.actors.contracts.trial import Cell
 from feedbench.actors.loaders import BUILT_IN, TorchOptions
 from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster.capacity import Capacity
-from feedbench.orchestrator.plan import options
+from feedbench.orchestrator.plan import options, script
 
 DEFAULT_WORKERS = 4
 
@@ -33,7 +34,9 @@ class Grid:
         data: dict[str, Prepared | None],
         samples: dict[str, int],  # by data set, or 0
         note: Callable[[str], None],
+        script_loader: ScriptLoader | None = None,
     ) -> None:
+        self._script = script_loader
         self._job, self._command, self._capacity = job, command, capacity
         self._loaders, self._data, self._samples, self._note = loaders, data, samples, note
         self.options: dict[str, dict[str, Any]] = {}  # by cell, with the secrets that the cells themselves hide
@@ -51,7 +54,8 @@ class Grid:
             here = ranks // capacity.nodes_for(ranks)
             share = max(capacity.cpus // here, 1) if capacity.cpus else DEFAULT_WORKERS
             default = [] if job.num_workers else self._default_workers(ranks, here, share)
-            for workers in job.num_workers or default:
+            its_own = [self._script.settings.num_workers] if self._script and self._command == "tune" else []
+            for workers in dict.fromkeys([*(job.num_workers or default), *its_own]):
                 capacity.check(ranks, workers)
                 if 0 < capacity.cpus < here * max(workers, 1):
                     self._note(
@@ -83,7 +87,15 @@ class Grid:
         axes = options.axes_by_loader(job.options, self._loaders)
         if self._command == "tune":
             axes = {k: (BUILT_IN[k].search if k in BUILT_IN else {}) | given for k, given in axes.items()}
-        variants = {loader: options.combinations(loader, axes[loader]) for loader in self._loaders}
+        for loader in filter(is_script, self._loaders):
+            has_a_gpu = bool(job.model and job.step.has_model and self._capacity.gpus)
+            axes[loader] = (
+                script.axes(self._script, axes[loader], self._command == "tune", has_a_gpu) if self._script else {}
+            )
+        variants: dict[str, list[dict[str, Any]]] = {
+            loader: options.combinations(loader, axes[loader]) if axes[loader] or not is_script(loader) else [{}]
+            for loader in self._loaders
+        }
         size = (
             sum(map(len, variants.values()))
             * math.prod(map(len, (self._data, job.batch_size, shapes)))
@@ -104,6 +116,10 @@ class Grid:
                     and _idle_without_workers(loader, chosen, variants[loader][0])
                 ):
                     continue
+                if not workers and self._script and is_script(loader) and self._command == "tune":
+                    own = self._script.options.model_dump()
+                    if any(chosen[name] != own[name] for name in TorchOptions.model_fields):
+                        continue
                 self._check_fit(loader, data, batch_size, ranks, workers)
                 shown = without_secrets(chosen)
                 swept = "".join(f"-{key}={shown[key]}" for key, values in axes[loader].items() if len(values) > 1)

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.script import ScriptOptions, is_script
 from feedbench.actors.contracts.settings import explain, suggest
 from feedbench.actors.loaders import BUILT_IN
 
@@ -15,16 +16,16 @@ MAX_TRIALS = 20_000
 def axes_by_loader(options: dict[str, Any], loaders: list[str]) -> dict[str, dict[str, list[Any]]]:
     """An entry under a loader's name is for that loader. Any other is for all the loaders that take it."""
     common = {k: v for k, v in options.items() if not (isinstance(v, dict) and (k in loaders or k in BUILT_IN))}
-    known = [name for loader in loaders if loader in BUILT_IN for name in BUILT_IN[loader].options.model_fields]
-    if all(loader in BUILT_IN for loader in loaders) and (unknown := [key for key in common if key not in known]):
+    takes = {loader: BUILT_IN[loader].options.model_fields for loader in loaders if loader in BUILT_IN}
+    takes |= {loader: ScriptOptions.model_fields for loader in loaders if is_script(loader)}
+    known = [name for fields in takes.values() for name in fields]
+    if len(takes) == len(loaders) and (unknown := [key for key in common if key not in known]):
         raise UsageError(
             f"no loader of this job has the option {unknown[0]!r}. {suggest(unknown[0], sorted(set(known)))}"
         )
     axes = {}
     for loader in loaders:
-        taken = {
-            k: v for k, v in common.items() if loader not in BUILT_IN or k in BUILT_IN[loader].options.model_fields
-        }
+        taken = {k: v for k, v in common.items() if loader not in takes or k in takes[loader]}
         own = options.get(loader) if loader not in common else None
         axes[loader] = {k: v if isinstance(v, list) else [v] for k, v in (taken | (own or {})).items()}
         if empty := [key for key, values in axes[loader].items() if not values]:
@@ -37,8 +38,8 @@ def combinations(loader: str, axes: dict[str, list[Any]]) -> list[dict[str, Any]
     found: dict[str, dict[str, Any]] = {}
     for values in product(*axes.values()):
         options = dict(zip(axes, values, strict=True))
-        if loader in BUILT_IN:
-            model = BUILT_IN[loader].options
+        if loader in BUILT_IN or is_script(loader):
+            model = BUILT_IN[loader].options if loader in BUILT_IN else ScriptOptions
             try:
                 options = model.model_validate(options).model_dump()
             except ValidationError as error:

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import random
+import shlex
 from typing import Any
 
 from feedbench.actors import modalities
@@ -14,13 +15,14 @@ from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
 from feedbench.actors.contracts.names import FORMATS, OUR_LOADER, SHARDED_FORMATS, TINY_MODEL, Format
 from feedbench.actors.contracts.reference import Reference
-from feedbench.actors.contracts.secrets import without_secrets
+from feedbench.actors.contracts.script import ScriptLoader, is_script
+from feedbench.actors.contracts.secrets import without_secret_arguments, without_secrets
 from feedbench.actors.contracts.settings import suggest
 from feedbench.actors.contracts.trial import OWN_DATA, Cell, TrialSpec
 from feedbench.actors.loaders import BUILT_IN, DEFAULT_LOADERS
 from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster.capacity import Capacity
-from feedbench.orchestrator.plan import datasets, references
+from feedbench.orchestrator.plan import datasets, references, script
 from feedbench.orchestrator.plan.grid import Grid
 from feedbench.orchestrator.plan.pace import pace
 
@@ -30,15 +32,26 @@ _COPIED_BYTES, _COPIED_BYTES_FOR_A_READER = 256 << 20, 64 << 20
 class Plan:
     """Where the built-in sample is yet to be prepared, the plan is made again once it is."""
 
-    def __init__(self, job: Job, command: Command, capacity: Capacity, own_samples: int | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        command: Command,
+        capacity: Capacity,
+        own_samples: int | None = None,
+        script_loader: ScriptLoader | None = None,
+    ) -> None:
         """`own_samples` says that the loaders were seen to bring their own data, and of about what size, or 0."""
         job = job.for_command(command)
+        job = script.with_its_settings(job, command, script_loader) if script_loader else job
+        self.script, self.script_loader = script.words_of(job.script) if job.script else [], script_loader
         self.own_samples = job.samples or own_samples
         self.job, self.command, self.capacity = job, command, capacity
         self.notes: list[str] = []
         self.is_audit = command == "audit"
         self.loaders = self._loaders()
         self.transform = job.transform and references.resolve(job.transform, "--transform")
+        if script_loader:
+            self._take_from_the_script(script_loader)
         self.datasets = datasets.find(job) if self.own_samples is None else None
         self.data: dict[str, Prepared | None] = dict.fromkeys([*(job.dataset or ())] or [OWN_DATA])
         if self.datasets:
@@ -49,7 +62,7 @@ class Plan:
         self._samples = {
             name: data.manifest.samples if data else self.own_samples or 0 for name, data in self.data.items()
         }
-        grid = Grid(job, command, capacity, list(self.loaders), self.data, self._samples, self.note)
+        grid = Grid(job, command, capacity, list(self.loaders), self.data, self._samples, self.note, script_loader)
         self.cells, self._options = grid.cells, grid.options
         if not self.cells:
             raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
@@ -68,13 +81,33 @@ class Plan:
         if message not in self.notes:
             self.notes.append(message)
 
+    def _take_from_the_script(self, loader: ScriptLoader) -> None:
+        reference, settings = script.reference_to(self.script), loader.settings
+        self.note(
+            f"The script's loader is over {settings.dataset}, made at {loader.made_at}, with batch "
+            f"{loader.batch_size} and {count(settings.num_workers, 'worker')}. The script's set-up code runs again in "
+            "each trial, on each rank."
+        )
+        if loader.recipe_refusal and self.command == "tune":
+            self.note(f"feedbench.transforms.Recipe is not tried: {loader.recipe_refusal}.")
+        if any(label in BUILT_IN for label in self.loaders) and not self.transform and not self.is_audit:
+            if loader.transform and self.job.dataset in (None, ["images"]):
+                self.job = self.job.model_copy(update={"dataset": ["images"]})
+                self.transform = reference.model_copy(update={"pickled": loader.transform})
+                self.note("The built-in loaders do the script's transform, on the prepared images.")
+            else:
+                self.note(
+                    "The script's data set has no transform of images to give the built-in loaders: see --transform."
+                )
+
     def _loaders(self) -> dict[str, Reference]:
         job = self.job
-        if job.samples and not job.loader:
+        if job.samples and not (job.loader or job.script):
             raise UsageError("--samples is for a loader that brings its own data. Name it with --loader file.py:fn.")
         every = [name for name in BUILT_IN if job.all or name != OUR_LOADER]
-        loaders = {}
-        for loader in job.loader or (every if job.all or self.command == "tune" else DEFAULT_LOADERS):
+        loaders = {each.label: each for each in map(script.reference_to, filter(None, [self.script]))}
+        usual = every if job.all else [] if self.script else every if self.command == "tune" else DEFAULT_LOADERS
+        for loader in job.loader or usual:
             label = label_of(loader)
             if label in loaders:
                 raise UsageError(f"two loaders are both called {label}. Give the functions different names.")
@@ -150,6 +183,7 @@ class Plan:
     def preload(self, on_gpu: bool) -> list[str]:
         """What the fork servers import once, for all trials."""
         modules = [BUILT_IN[loader].module for loader in self.loaders if loader in BUILT_IN]
+        modules += ["torchdata.stateful_dataloader"] if self.script else []
         for reference in self._users_code():
             modules += references.libraries_of(reference)
         if not self.is_audit:
@@ -164,7 +198,7 @@ class Plan:
 
     def _users_code(self) -> list[Reference]:
         own = [reference for label, reference in self.loaders.items() if label not in BUILT_IN]
-        return [*own, *filter(None, (self.transform, self._user_model))]
+        return [*own, *filter(None, (self.job.transform and self.transform, self._user_model))]
 
     def files_of_users(self) -> list[str]:
         return [reference.source for reference in self._users_code() if os.path.isabs(reference.source)]
@@ -194,6 +228,7 @@ class Plan:
             whole_samples=whole_samples,
             nodes=1 if self.is_audit else self.capacity.nodes_for(cell.ranks),
             loader=self.loaders[cell.loader],
+            script=self.script if is_script(cell.loader) else [],
             data=data,
             samples=data.manifest.samples if data else self._samples[cell.dataset],
             samples_are_known=bool(data or job.samples),
@@ -206,7 +241,8 @@ class Plan:
             data_bytes=data.bytes_of(built_in.format) if data and built_in else None,
             use_gpu=on_gpu,
             folder=os.getcwd(),
-            python_path=references.python_path(),
+            python_path=references.python_path()
+            + [os.path.dirname(os.path.realpath(each)) for each in self.script[:1]],
         )
 
     def quick_audit(self, cell: Cell, seconds: float, on_gpu: bool) -> TrialSpec:
@@ -245,12 +281,15 @@ class Plan:
         """The job with its defaults settled, as a job file would hold it."""
         job = self.job.model_dump(exclude=set(Job.tagged("unsaved")), exclude_none=True)
         job |= {"loader": list(dict.fromkeys(cell.loader for cell in self.cells)), "step": str(self.step)}
+        if self.script:
+            job["script"] = shlex.join(without_secret_arguments(self.script))
+            job["loader"] = [label for label in job["loader"] if not is_script(label)] or None
         job |= {"ranks": sorted({cell.ranks for cell in self.cells})}
         if len(workers := {cell.num_workers for cell in self.cells}) == 1:
             job["num_workers"] = list(workers)
         if self.datasets:
             job |= {"dataset": list(self.data), "data_dir": self.datasets.folder}
-        return without_secrets(job)
+        return without_secrets({name: value for name, value in job.items() if value is not None})
 
     def digest(self) -> str:
         """Of what the job's trials do, beyond its settings: the cells, the user's code and the data."""

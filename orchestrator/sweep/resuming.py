@@ -8,18 +8,19 @@ from collections.abc import Sequence
 
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.record import RunRecord, load_run
-from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.contracts.secrets import redact, secret_arguments
 from feedbench.actors.metrics.versions import versions
 from feedbench.analysis.text import listed
 from feedbench.orchestrator.cluster import connection
 from feedbench.orchestrator.config.paths import in_job_copy
 from feedbench.orchestrator.plan.plan import Plan
+from feedbench.orchestrator.plan.script import words_of
 from feedbench.orchestrator.sweep import run_folder
 
 _NEEDED_AGAIN = re.compile(r"(AWS|S3|FSSPEC)_.*(KEY|KEY_ID|TOKEN|URL|URL_S3|PROFILE|REGION|FILE)|HF_TOKEN|NCCL_.*")
 
 
-def resume_command(words: Sequence[str]) -> str:
+def resume_command(words: Sequence[str], of_script: str | None = None) -> str:
     """The user's own command, which unlike the saved job has its secrets within reach."""
     program, script = ["feedbench"], sys.argv[0]
     if script.endswith(".py") and sys.argv[1:] in (list(words[1:]), list(words[2:])):  # as jobs/benchmark.py is
@@ -27,7 +28,9 @@ def resume_command(words: Sequence[str]) -> str:
     elif script.endswith("__main__.py"):
         program = ["python", "-m", "feedbench"]
     submit = ["ray", "job", "submit", "--working-dir", ".", "--"] if in_job_copy() else []
-    return redact(shlex.join([*submit, *program, *(word for word in words if word != "--resume"), "--resume"]))
+    hidden = secret_arguments(words_of(of_script)) if of_script else []
+    kept = (redact(word, hidden) for word in words if word != "--resume")
+    return redact(shlex.join([*submit, *program, *kept, "--resume"]))
 
 
 def variables_to_resume() -> list[str]:

@@ -18,6 +18,7 @@ from feedbench.actors.contracts.record import (
     save_trial,
     script_name,
 )
+from feedbench.actors.contracts.script import ScriptLoader
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.contracts.trial import Cell, TrialSpec
 from feedbench.actors.loaders import BUILT_IN
@@ -44,17 +45,19 @@ _REJOIN_SECONDS = 60  # for a lost node's successor, where no autoscaler will st
 
 
 @contextmanager
-def planned(job: Job, command: Command, own_samples: int | None = None) -> Iterator[Plan]:
+def planned(
+    job: Job, command: Command, own_samples: int | None = None, script: ScriptLoader | None = None
+) -> Iterator[Plan]:
     """A cluster must be joined to see what it has. An embedded Ray is not started for that."""
     with ExitStack() as stack:
         if command == "audit" or connection.is_embedded():
-            yield Plan(job, command, capacity.this_machine(), own_samples)
+            yield Plan(job, command, capacity.this_machine(), own_samples, script)
         else:
             Plan(
                 job.model_copy(update={"ranks": [1], "num_workers": [0]}), command, capacity.this_machine(), own_samples
             )
             stack.enter_context(connection.connect())
-            yield Plan(job, command, capacity.of_cluster(job.nodes, job.gpus_per_node), own_samples)
+            yield Plan(job, command, capacity.of_cluster(job.nodes, job.gpus_per_node), own_samples, script)
 
 
 def execute(job: Job, command: Command) -> Results:
@@ -71,15 +74,16 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
     try:
         stack.enter_context(sigterm_as_ctrl_c())
         output_dir = lasting(job.output_dir)
-        samples, ranks, for_ranks = None, None, stack.enter_context(ExitStack())
+        samples, script_loader, ranks, for_ranks = None, None, None, stack.enter_context(ExitStack())
         if asking := own_data.plan_to_ask(job):
             if asking.needs_ray():
                 stack.enter_context(connection.connect())
                 for_ranks = stack.enter_context(ExitStack())  # so that they end before Ray does
-            samples = own_data.own_samples(asking, ranks := for_ranks.enter_context(_local_ranks(asking)))
+            ranks = for_ranks.enter_context(_local_ranks(asking))
+            samples, script_loader = own_data.ask(job, asking, ranks)
         if command != "audit":
             for_ranks.close()
-        plan = stack.enter_context(planned(job, command, samples))
+        plan = stack.enter_context(planned(job, command, samples, script_loader))
         earlier = run_to_resume(plan, output_dir) if job.resume else None
         run_folder.check_writable(output_dir)
         if _lacks_sample(plan) or (command == "audit" and plan.needs_ray()):
@@ -117,7 +121,7 @@ def _with_sample(plan: Plan) -> Plan:
         settings = {"modality": name, "formats": plan.formats(name), "output_dir": plan.datasets.folder}
         made = data.manifest.settings if (data := plan.data[name]) else {}
         prepare(PrepareJob.build(made | settings), use_sample=True)
-    return Plan(plan.job, plan.command, plan.capacity, plan.own_samples)
+    return Plan(plan.job, plan.command, plan.capacity, plan.own_samples, plan.script_loader)
 
 
 class Run:
@@ -190,6 +194,7 @@ class Run:
                 cells=plan.cells,
                 repeats=plan.job.repeats or 1,
                 notes=list(map(redact, plan.notes)),
+                script=plan.script_loader,
                 resume_command=None if plan.command == "tune" else self._resume_command,
                 resume_variables=variables_to_resume(),
             )

@@ -1,7 +1,9 @@
 """Which trials Ray Tune is given, round by round."""
 
+import math
 import random
 import time
+from collections import Counter
 from collections.abc import Generator
 from itertools import groupby
 from statistics import median
@@ -13,6 +15,7 @@ from feedbench.analysis.stats import race
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.choice import Contest
 from feedbench.analysis.stats.gains import to_try_on_shared_transform
+from feedbench.analysis.stats.script_changes import LEAST_REPEATS, script_changes
 from feedbench.analysis.stats.search import search
 from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.orchestrator.console import say
@@ -43,7 +46,8 @@ class Scheduler:
             yield first
         while not any(trial.unfinished for trial in self._trials):
             _, contests = standings(self._run, self._trials)
-            if not (specs := self._repeats(contests) or self._audits(contests) or self._on_shared_transform(contests)):
+            specs = self._of_a_scripts_changes(contests) or self._repeats(contests)
+            if not (specs := specs or self._audits(contests) or self._on_shared_transform(contests)):
                 return
             yield specs
 
@@ -64,7 +68,7 @@ class Scheduler:
         for number, cells in enumerate(spaces, 1):
 
             def has_time(share: float = _SEARCH_SHARE * number / len(spaces)) -> bool:
-                return bool(self._job.repeats) or self.seconds_left(share) > 0
+                return bool(self._job.repeats) or self.seconds_left(share / (2 if self._run.script else 1)) > 0
 
             looking = search(cells, shuffle_floor(self._run, cells[0].dataset), self._plan.at_once, has_time)
             looks = next(looking)
@@ -96,6 +100,18 @@ class Scheduler:
         if len(cells) < min(len(wanted), 2) or not cells:
             return []
         return self._round(cells, 1 + max(trial.repeat for trial in self._trials if not trial.probe))
+
+    def _of_a_scripts_changes(self, contests: list[Contest]) -> list[TrialSpec]:
+        """The tuned loader, the script's own, and the one without each change, side by side in whole rounds."""
+        repeats = Counter(trial.cell.name for trial in self._trials if not trial.probe and not trial.screening)
+        for contest in contests if self._plan.command == "tune" else ():
+            changes = script_changes(contest, self._run.script, self._run.cells)
+            cells = changes.to_measure() if changes else []
+            fewest = min((repeats[cell.name] for cell in cells), default=math.inf)
+            seconds = len(cells) * _trial_seconds(changes.tuned) / self._plan.at_once if changes else 0
+            if fewest < (self._job.repeats or LEAST_REPEATS) and (self._job.repeats or seconds < self.seconds_left()):
+                return self._round(cells, 1 + max(trial.repeat for trial in self._trials if not trial.probe))
+        return []
 
     def _unaudited(self, contests: list[Contest]) -> list[CellResult]:
         winners = [contest.winner for contest in contests if contest.winner and contest.batch_size is None]

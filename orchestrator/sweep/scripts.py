@@ -64,6 +64,8 @@ def _name_of(transform: Reference) -> str | None:
         beside = os.path.abspath(f"{transform.source}.py")  # a module that only this working folder has
         source = beside if os.path.isfile(beside) else transform.source
         return transform.label if in_job_copy() else f"{source}:{transform.name}"
+    if transform.source:  # it was taken out of a script
+        return None
     function = pickle.loads(transform.pickled)
     module = sys.modules.get(getattr(function, "__module__", ""))
     name, file = getattr(function, "__name__", ""), getattr(module, "__file__", None)

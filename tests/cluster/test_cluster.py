@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from s3_store import PRIVATE, far_away, pointed_at, s3_store, upload
-from support import ROOT, chromium, listens, needs, needs_browser, own, running, until, write_jsonl
+from support import ROOT, SCRIPTS, chromium, listens, needs, needs_browser, own, running, until, write_jsonl
 
 import feedbench
 from benchmarks.local_cluster import HEAD, LocalCluster, free_port
@@ -145,6 +145,35 @@ def test_prepare_and_a_sweep_through_ray_job_submit(cluster, swept):
     assert {addresses[task["node_id"]] for task in tasks if task["name"] == "make_shard"} == set(WORKERS)
     assert [task["state"] for task in tasks if task["name"] == "webdataset-text-bs64-w1-ranks2"] == ["FINISHED"]
     assert_nothing_is_left(cluster)
+
+
+def test_watch_inside_a_submitted_job(cluster, project, tmp_path):
+    command = (
+        "python",
+        "-m",
+        "feedbench",
+        "watch",
+        "--output-dir",
+        tmp_path,
+        "--",
+        "python",
+        SCRIPTS / "loops.py",
+        "streams",
+    )
+    assert "workers_alike" in finish(cluster.submit(*command, folder=project))
+    assert len(feedbench.report(tmp_path).cells) == 2
+
+
+@pytest.mark.long
+def test_a_scripts_loader_is_swept_across_two_nodes(cluster, tmp_path):
+    grid = "--ranks", 4, "--num-workers", 0, 1, "--step", "sleep:5", "--epochs", 1, "--repeats", 1
+    finish(
+        on_cluster(
+            cluster, "feedbench", "run", "--script", f"{SCRIPTS}/loops.py split", *grid, "--output-dir", tmp_path
+        )
+    )
+    assert [places(record) for record in trials(tmp_path)] == [set(WORKERS)] * 2
+    assert [cell["epochs"][0]["unique"] for cell in feedbench.report(tmp_path).cells] == [128, 128]
 
 
 @needs_browser

@@ -1,0 +1,1 @@
+"""`--script`: taking the training loader out of a user's script, in a rank."""
