@@ -40,7 +40,7 @@ def gpus_as_cpu() -> Iterator[None]:
     def load_on_cpu(f: Any, map_location: Any = None, *rest: Any, **named: Any) -> Any:
         return load(f, "cpu", *rest, **named)
 
-    idle = dict.fromkeys(("set_device", "synchronize", "reset_peak_memory_stats"), lambda *_, **__: None)
+    idle = {name: lambda *_, **__: None for name in ("set_device", "synchronize", "reset_peak_memory_stats")}
     with (
         patch.multiple(torch.cuda, **idle, current_device=lambda: 0),  # type: ignore[call-overload]
         patch.object(DistributedDataParallel, "__init__", wrap_on_cpu),

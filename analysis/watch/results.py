@@ -52,14 +52,14 @@ class WatchResults(Results):
         first = next(iter(self.watched), None)
         if first and first.ranks[0].role == "training" and first.is_timed:
             first.tune_command = _tune_command(first, script_of(first.ranks[0].script))
-        self.advice = [
+        self.advice = [  # which the page stores
             Advice(
                 subject(each),
                 None,
                 each.cell.name,
                 " ".join(waiting(each)),
                 "\n".join(details(each)),
-                tune_command=each.tune_command,
+                tune_command=each.tune_command and _tune_command(each, None),
             )
             for each in self.watched
         ]

@@ -96,7 +96,7 @@ def test_each_librarys_loader(data_dir):
     [
         ("trainer", ["python"]),
         ("lightning", ["python"]),
-        ("accelerate", ["accelerate", "launch", "--cpu"]),
+        pytest.param("accelerate", ["accelerate", "launch", "--cpu"], marks=pytest.mark.long),
         *(pytest.param(name, ["torchrun", *ON_LOOPBACK], marks=pytest.mark.long) for name in ("trainer", "lightning")),
     ],
 )

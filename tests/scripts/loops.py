@@ -59,6 +59,10 @@ def consume(loader, epochs=2, before=lambda epoch: None):
             time.sleep(0.001)
 
 
+def by_rank():
+    return DataLoader(points := Points(), 8, sampler=DistributedSampler(points), num_workers=1)
+
+
 def prints_all():
     """All that a watch might change."""
     for seed in random.seed, np.random.seed, torch.manual_seed:
@@ -81,7 +85,7 @@ def on_ranks():
     torch.manual_seed(dist.get_rank())
     random.seed(dist.get_rank())
     np.random.seed(dist.get_rank())
-    sound, forgetful = (DataLoader(points := Points(), 8, sampler=DistributedSampler(points), num_workers=1) for _ in "ab")  # fmt: skip
+    sound, forgetful = by_rank(), by_rank()
     for epoch in range(2):
         sound.sampler.set_epoch(epoch)
         list(sound)
@@ -92,7 +96,7 @@ def on_ranks():
         with torch.no_grad():
             list(held_out)
     torch.manual_seed(0)
-    alike = DataLoader(points := Points(), 8, sampler=DistributedSampler(points), num_workers=1)
+    alike = by_rank()
     for epoch in range(2):
         alike.sampler.set_epoch(epoch)
         list(alike)
@@ -101,7 +105,7 @@ def on_ranks():
 def split():
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
-    loader = DataLoader(points := Points(), 8, sampler=DistributedSampler(points), num_workers=1)
+    loader = by_rank()
     consume(loader, before=loader.sampler.set_epoch)
 
 
