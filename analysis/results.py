@@ -107,6 +107,9 @@ class Results:
     def varied_options(self, result: CellResult) -> list[str]:
         """Those that tell it from the run's other cells."""
         cell = result.cell
+        if self.run.script and is_script(cell.loader):  # or from the script as it is
+            own = self.run.script.options.model_dump()
+            return [f"{key}={value}" for key, value in cell.options.items() if value != own[key]]
         return [f"{key}={value}" for key, value in cell.options.items() if len(self._values[cell.loader, key]) > 1]
 
     def label(self, result: CellResult) -> str:

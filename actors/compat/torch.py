@@ -51,6 +51,11 @@ class _Pass:
         self.handed = [0] * workers
         self.told: object = None
 
+    def maker_of_the_last(self, iterator: Any) -> int:
+        """Some versions count a task as received before it is processed, and some after."""
+        task = iterator._rcvd_idx
+        return self.makers.pop(task if task in self.makers and task not in iterator._task_info else task - 1)
+
 
 @contextmanager
 def watching_dataloaders(wrap_fetch: Wrapper, listener: Listener) -> Iterator[None]:
@@ -97,7 +102,7 @@ def watching_dataloaders(wrap_fetch: Wrapper, listener: Listener) -> Iterator[No
         def noted(iterator: Any, data: Any, *rest: Any) -> Any:
             try:
                 one, index = pass_of(iterator, is_new=False), None
-                worker = rest[0] if rest else one.makers.pop(iterator._rcvd_idx - 1)
+                worker = rest[0] if rest else one.maker_of_the_last(iterator)
                 for task in one.asked:
                     if task not in iterator._task_info:
                         index = one.asked.pop(task)
@@ -132,7 +137,7 @@ def watching_dataloaders(wrap_fetch: Wrapper, listener: Listener) -> Iterator[No
                 for name, wrapper in (("_process_data", noting), ("_mark_worker_as_unavailable", ending)):
                     if name in vars(owner):
                         wrap(owner, name, wrapper)
-        if process_data.__code__.co_argcount == 2:  # before torch 2.6, which a watched script may have
+        if process_data.__code__.co_argcount == 2:  # in an older torch, which a watched script may have
             wrap(_private("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"), "_try_put_index", dealing)
         yield
 

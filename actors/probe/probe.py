@@ -126,7 +126,9 @@ class Probe:
         pids = self.watch.worker_pids()
         for pid in filter(memory.heap_bytes, pids):
             self.watch.worker_ends(pid)
-        heap = sum(map(memory.heap_bytes, pids if self._is_watching else (os.getpid(), *pids)))  # a script's is its own
+        heap = sum(map(memory.heap_bytes, pids))
+        if not self._is_watching:  # a script's own heap is not its loader's doing
+            heap += max(memory.heap_bytes(os.getpid()) - memory.free_in_heap(), 0)
         found["memory"] = {
             "heap_bytes": heap,
             "batch_bytes": self._first_bytes,

@@ -48,8 +48,9 @@ def _place(frames: list[FrameType]) -> Place | None:
             where, ours = place_of(code.co_filename, frame.f_lineno), False
             if name == "<lambda>":
                 place = f"lambda at {where}", "own", where
-            elif name not in _UNNAMED or place[1] != "own":
-                place = getattr(code, "co_qualname", name).rpartition("<locals>.")[2], "own", where
+            elif name not in _UNNAMED or place[1] != "own":  # a generator expression goes by what holds it
+                qualified = getattr(code, "co_qualname", name).removesuffix(f".<locals>.{name}" * (name in _UNNAMED))
+                place = qualified.rpartition("<locals>.")[2], "own", where
             else:
                 place = place[0], "own", where
         elif name in _DECODING and package in _DECODERS and place[1] != "own":
