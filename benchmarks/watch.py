@@ -1,13 +1,16 @@
-"""`feedbench watch` against the truth: python -m benchmarks.watch [stall] [stages] [cost] [gpu]"""
+"""`feedbench watch` against the truth: python -m benchmarks.watch [stall] [stages] [cost] [advice] [gpu]"""
 
 import json
 import os
+import re
+import shutil
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import feedbench
 from benchmarks.common import main, pictures, row
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -97,6 +100,46 @@ def cost():
         )
 
 
+def with_lines(source, lines):
+    """A script with the lines that `tune` gave, put where a user would put them."""
+
+    def in_the_call(call):
+        indent, rest, dataset = call[1], call[0].lstrip(" "), call[2]
+        made = re.search(r"(?s)is made:\n(.*)\n# In the loop", lines)[1].replace("dataset", dataset).splitlines()
+        settings = "".join(f", {each}" for each in re.findall(r"(?m)^(\w+=\w+),", lines))
+        return (
+            "".join(f"{indent}{line}\n" for line in ["global recipe"] * bool(indent) + made)
+            + indent
+            + rest[:-1]
+            + settings
+            + ")"
+        )
+
+    source = re.sub(r"(?m)^( *).*DataLoader\((\w+),.*\)$", in_the_call, source)
+    return re.sub(r"(?m)^( *)for (\w+), \w+ in loader:$", r"\g<0>\n\1    \2 = recipe.finish(\2)", source)
+
+
+def advice():
+    """What `tune --script` promises at one worker, against the edited script. BENCHMARK_SCRIPT names another."""
+    script = Path(os.environ.get("BENCHMARK_SCRIPT", SCRIPTS / "photos.py"))
+    script = Path(shutil.copytree(script.parent, "script", dirs_exist_ok=True), script.name)
+    flags = "--data", str(pictures(1500, 375, 500)), "--step-ms", "5"
+    results = feedbench.tune(script=" ".join([str(script), *flags]), step="sleep:5", num_workers=1, time_budget=150)
+    print(lines := results.advice[0].lines)
+    (edited := script.with_name("edited.py")).write_text(with_lines(script.read_text(), lines))
+
+    def rate(file):
+        launcher = sys.executable, "-m", "torch.distributed.run", "--standalone"
+        output = subprocess.check_output(
+            [*launcher, file, *flags], text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+        )
+        return statistics.harmonic_mean(map(float, re.findall(r"(\d+) img/s", output)))
+
+    row("as it is, samples/s", "with the lines", "ratio")
+    for before, after in ((rate(script), rate(edited)) for _ in range(3)):
+        row(f"{before:.0f}", f"{after:.0f}", f"{after / before:.2f}")
+
+
 def gpu():
     """The same on a GPU, whose steps are queued. With --sync the script waits for each."""
     loaders = "--sample-ms 0.5", "--sample-ms 1.5 --workers 0", "--sample-ms 4", "--sample-ms 1.5 --workers 0 --sync"
@@ -104,4 +147,4 @@ def gpu():
 
 
 if __name__ == "__main__":
-    main([stall, stages, cost, gpu])
+    main([stall, stages, cost, advice, gpu])

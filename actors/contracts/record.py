@@ -16,7 +16,7 @@ from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Step
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.names import TINY_MODEL
-from feedbench.actors.contracts.observed import Delivered, Help, Inside, Memory, Reread, Resume, Setup
+from feedbench.actors.contracts.observed import Delivered, Help, Inside, Memory, Reread, Resume, Setup, Stage
 from feedbench.actors.contracts.packing import packed
 from feedbench.actors.contracts.script import ScriptLoader
 from feedbench.actors.contracts.trial import Cell, Probe, TrialSpec, trial_name
@@ -123,6 +123,7 @@ class RankRecord(Frozen):
     settled: bool | None = None  # whether the rate had, by the end of a window
     shards: ShardCount | None = None
     setup: Setup | None = None
+    stages: list[Stage] = Field(default_factory=list)  # of a user's loader
     id_key: str = "id"
     reread: Reread | None = None
     help: Help | None = None

@@ -43,6 +43,7 @@ from feedbench.actors.probe import generators
 from feedbench.actors.probe.callers import package_of
 from feedbench.actors.probe.probe import Probe
 from feedbench.actors.probe.shard_count import count_shards
+from feedbench.actors.probe.stages import ForkedStages
 from feedbench.actors.probe.transform_use import notice_use
 from feedbench.actors.runtime import process_group
 from feedbench.actors.runtime.counters import ASKED_FOR_DATA, ASKED_FOR_TRANSFORM, EPOCH, PHASE, SAMPLES, USES_RAY
@@ -169,6 +170,9 @@ class Rank:
         self.counters[PHASE] = Phase.SETTING_UP
         imported_bytes = heap_bytes(os.getpid()) - self.heap_before
         self.loop.step = make_step(spec, ctx, self.peers, self.start.given and cloudpickle.loads(self.start.given))
+        watch = self.loop.probe.watch
+        if spec.depth == "timed" and not spec.cell.is_built_in:
+            watch.stages = ForkedStages(Path(ctx.scratch, f"stages-{ctx.rank}"))
         self.meet()
         self.downloads = Downloads(ctx.scratch) if spec.count_downloads else None
         heap, began = heap_bytes(os.getpid()), time.perf_counter()
@@ -206,8 +210,9 @@ class Rank:
             declaration=declaration_of(loader),
             work=work,
             settled=settled,
-            shards=count_shards(self.loop.probe.watch.dataset, ctx.rank, ctx.world_size),
+            shards=count_shards(watch.dataset, ctx.rank, ctx.world_size),
             setup=self.loop.probe.setup,
+            stages=watch.stages.stages() if watch.stages else [],
             id_key=spec.id_key,
             built_bytes=built_bytes,
             cache=self.cache.state,

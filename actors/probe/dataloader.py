@@ -17,6 +17,7 @@ from feedbench.actors.metrics import memory
 from feedbench.actors.probe import fetch_notes
 from feedbench.actors.probe.fetch_notes import Notes, NoteTaker
 from feedbench.actors.probe.fetch_timer import FetchTimer
+from feedbench.actors.probe.stages import ForkedStages
 from feedbench.actors.runtime.counters import COUNTERS, QUEUED_BATCHES
 
 
@@ -48,6 +49,7 @@ class WorkerWatch:
         self.copied_bytes = 0
         self.weighs_workers = True
         self.note_taker, self.timer = note_taker, FetchTimer(counters)
+        self.stages: ForkedStages | None = None
         self.take_notes: Callable[[Any, int, int], Any] = fetch_notes.take  # by data set, worker, and its batch
         self._counters = counters or [0] * COUNTERS
         self._heap_at_fork = 0
@@ -63,7 +65,8 @@ class WorkerWatch:
         return self.timer.fetching(in_rank=not any(self.made))
 
     def wrap_fetch(self, fetch: Callable[..., Any]) -> Callable[..., Any]:
-        return self.timer.wrap(self.note_taker.wrap(fetch) if self.note_taker else fetch, self.made_in_rank)
+        fetch = self.note_taker.wrap(fetch) if self.note_taker else fetch
+        return self.timer.wrap(fetch, self.made_in_rank, self.stages.wrap(fetch) if self.stages else None)
 
     def made_in_rank(self, dataset: Any, index: Any) -> None:
         if handed := self.handed.get(id(dataset)):

@@ -57,8 +57,12 @@ class FetchTimer:
         }
 
     def wrap(
-        self, fetch: Callable[..., Any], made_in_rank: Callable[[Any, Any], None] | None = None
+        self,
+        fetch: Callable[..., Any],
+        made_in_rank: Callable[[Any, Any], None] | None = None,
+        closely: Callable[..., Any] | None = None,
     ) -> Callable[..., Any]:
+        """`closely` takes the place of `fetch` for the batches that are asked about."""
         sums, now = self._sums, time.perf_counter
         at, unwatched = 0, 0
 
@@ -84,7 +88,7 @@ class FetchTimer:
                 fetcher.collate_fn = partial(collating, collate := fetcher.collate_fn)
                 queued, began, cpu_began = _queued_seconds(), now(), time.thread_time()
                 try:
-                    batch = fetch(fetcher, index)
+                    batch = (closely or fetch)(fetcher, index)
                 finally:
                     fetcher.collate_fn = collate
                 cpu_seconds, seconds = time.thread_time() - cpu_began, now() - began

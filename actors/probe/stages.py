@@ -4,13 +4,15 @@ A thread looks, and not a signal's handler: a signal would cut short the waits o
 """
 
 import os
+import pickle
 import random
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -22,7 +24,7 @@ _LOOKS_BEFORE_SLOWING = 400
 # Python lets another thread in after 5 ms, or at the next call that releases its lock, which would get all the blame.
 _SWITCH_SECONDS = 5e-6
 _BUSY_THREADS, _BETWEEN_WEIGHINGS = 0.1, 0.2  # of a core, and seconds
-_MOST_LINES = 2000
+_MOST_LINES, _BETWEEN_SAVES = 2000, 0.3
 _CONTAINERS = ("Compose", "Sequential", "RandomApply", "RandomChoice", "RandomOrder", "OneOf", "SomeOf")
 _PASSING_ON = ("FilterFunction", "RestCurried", "python", "feedbench")  # classes and packages that only call others
 _DECODING = ("load", "decode_image", "decode_jpeg", "decode_png", "imagehandler")
@@ -151,3 +153,32 @@ def as_stages(seconds: Mapping[Place, float]) -> list[dict[str, Any]]:
     return [
         {"name": name, "kind": kind, "where": where, "seconds": each} for (name, kind, where), each in seconds.items()
     ]
+
+
+class ForkedStages:
+    """For a trial, whose workers are forked from its rank: each process that makes batches leaves its own in a file."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._pid, self._next_save = folder, 0, 0.0
+        folder.mkdir()
+
+    def wrap(self, fetch: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def sampled(fetcher: Any, index: Any) -> Any:
+            if self._pid != os.getpid():
+                self._pid, self._sampler = os.getpid(), StageSampler(slowly=True, after_looking=self._save)
+            return self._sampler.wrap(fetch)(fetcher, index)
+
+        return sampled
+
+    def _save(self) -> None:
+        if (now := time.monotonic()) < self._next_save:
+            return
+        self._next_save = now + _BETWEEN_SAVES
+        (draft := self._folder / f"{os.getpid()}.part").write_bytes(pickle.dumps(self._sampler.seconds()))
+        draft.replace(draft.with_suffix(".stages"))
+
+    def stages(self) -> list[dict[str, Any]]:
+        total = Counter[Place]()
+        for path in self._folder.glob("*.stages"):
+            total.update(pickle.loads(path.read_bytes()))
+        return as_stages(total)

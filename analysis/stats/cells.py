@@ -12,6 +12,7 @@ from feedbench.analysis.audit.findings import Finding, Verdict, told_once, verdi
 from feedbench.analysis.audit.mixture import Source
 from feedbench.analysis.stats.diagnosis import Diagnosis, diagnose
 from feedbench.analysis.stats.resources import over
+from feedbench.analysis.stats.stages import stage_shares
 from feedbench.analysis.stats.statistics import interval
 from feedbench.analysis.stats.trials import SLOWS_LATER, TrialSummary
 from feedbench.analysis.stats.unfinished import NEVER_RAN
@@ -146,6 +147,10 @@ def _diagnose(results: list[CellResult]) -> None:
                 cpus=result.typical.cpus,
                 more_workers_failed=gained_nothing
                 or (bool(with_more) and all(other.rate <= 1.03 * result.rate for other in with_more)),
+            )
+            stages = (stage for trial in result.trials for stage in trial.stages)
+            result.diagnosis = replace(
+                result.diagnosis, stages=stage_shares(stages, result.diagnosis.hand_over_share or 0)
             )
 
 

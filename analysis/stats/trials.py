@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+from feedbench.actors.contracts.observed import Stage
 from feedbench.actors.contracts.record import RankEpoch, TrialRecord, Work
 from feedbench.actors.contracts.trial import Cell, Probe, trial_name
 from feedbench.analysis.audit.audit import Audit, audit
@@ -56,6 +57,7 @@ class TrialSummary:
     cache: str | None = None  # as it was, whatever was asked for
     work: Work | None = None
     evidence: Evidence | None = None
+    stages: list[Stage] = field(default_factory=list)
     step_ms: list[float] = field(default_factory=list)
     over_time: dict[str, list[float | None]] = field(default_factory=dict)
 
@@ -230,6 +232,7 @@ def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
     trial.work = record.ranks[0].work
     trial.cache = record.ranks[0].cache if trial.work else record.cache  # older records hold only what was asked for
     trial.evidence = evidence_of(record, times[counted], epochs[counted], measured[counted], cpu_seconds)
+    trial.stages = [stage for rank in record.ranks for stage in rank.stages]
     trial.step_ms = step_quantiles(every)
     trial.over_time = resources.over_time(record.nodes[0].readings, {rank.gpu_uuid for rank in record.ranks})
 

@@ -147,10 +147,10 @@ def _add_resources(result: WatchedCell, nodes: list[NodeRecord]) -> None:
 
 
 def watched_cell(
-    ranks: list[WatchedRank], nodes: list[NodeRecord], names: Counter[str], samples: int | None, has_all_nodes: bool
+    ranks: list[WatchedRank], nodes: list[NodeRecord], names: Counter[str], samples: int | None, has_all_ranks: bool
 ) -> WatchedCell:
     first, pace = ranks[0], pace_of([rank.timeline for rank in ranks])
-    (audit, numbers), making, costs = audit_of(ranks, samples, has_all_nodes), _making(ranks), _costs(ranks)
+    (audit, numbers), making, costs = audit_of(ranks, samples, has_all_ranks), _making(ranks), _costs(ranks)
     cell = _cell(ranks, names)
     trial = TrialSummary(
         cell, 0, False, "", pace.seconds, STEP, None, None, False, audit=audit, step_ms=quantiles(pace.periods)

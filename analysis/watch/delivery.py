@@ -24,7 +24,7 @@ def _softened(finding: Finding) -> Finding:
     return finding
 
 
-def audit_of(ranks: list[WatchedRank], samples: int | None, has_all_nodes: bool) -> tuple[Audit, list[int]]:
+def audit_of(ranks: list[WatchedRank], samples: int | None, has_all_ranks: bool) -> tuple[Audit, list[int]]:
     """And the numbers of the passes that it is of. A pass over other data than the first's is no epoch of it."""
     by_rank = [{each.number: each for each in rank.passes} for rank in ranks]
     numbers = [number for number in by_rank[0] if all(number in each for each in by_rank)]
@@ -34,7 +34,7 @@ def audit_of(ranks: list[WatchedRank], samples: int | None, has_all_nodes: bool)
     numbers = [number for number in numbers if not whole or number >= whole[0]]  # not a sanity check's
     if not numbers:
         return Audit(skipped=dict.fromkeys(("duplicates", "missing"), "no pass brought more than two batches")), []
-    changes: dict[str, object] = {} if has_all_nodes else {"stopped": "deadline"}
+    changes: dict[str, object] = {} if has_all_ranks else {"stopped": "deadline"}
     if any(_without_chance_ids(each[numbers[0]].epoch) for each in by_rank):
         changes["ids"] = None
     records = [
@@ -58,9 +58,9 @@ def audit_of(ranks: list[WatchedRank], samples: int | None, has_all_nodes: bool)
         batch_size=ranks[0].settings.batch_size,
     )
     found.skipped.pop("resume_mismatch")
-    if not has_all_nodes:
+    if not has_all_ranks:
         found.skipped = {
-            kind: "not all nodes are in this record" if why == CUT else why for kind, why in found.skipped.items()
+            kind: "not all ranks are in this record" if why == CUT else why for kind, why in found.skipped.items()
         }
     found.findings = found.findings if is_training else list(map(_softened, found.findings))
     found.verdict = verdict_of(found.findings, is_checked(found.skipped))

@@ -20,13 +20,8 @@ def loaders_in(ranks: list[WatchedRank]) -> list[list[WatchedRank]]:
     return sorted(found, key=lambda group: (group[0].role != "training", -group[0].timeline.samples))
 
 
-def nodes_of(ranks: list[WatchedRank]) -> int:
-    """How many the job has, as far as its launcher says."""
-    return max((each.ranks // (each.local_ranks or each.ranks) for each in ranks), default=1)
-
-
-def lacks_ranks(ranks: list[WatchedRank]) -> bool:
-    return len({each.rank for each in ranks}) < max((each.ranks for each in ranks), default=0)
+def ranks_lacking(ranks: list[WatchedRank]) -> int:
+    return max((each.ranks for each in ranks), default=0) - len({each.rank for each in ranks})
 
 
 def is_the_rest_of(ranks: list[WatchedRank], others: list[WatchedRank]) -> bool:

@@ -10,7 +10,7 @@ from feedbench.analysis.report.advice import Advice
 from feedbench.analysis.results import Results
 from feedbench.analysis.text import count, duration, listed
 from feedbench.analysis.watch.cell import IN_A_THREAD, WatchedCell, watched_cell
-from feedbench.analysis.watch.join import lacks_ranks, loaders_in, nodes_of
+from feedbench.analysis.watch.join import loaders_in, ranks_lacking
 
 NO_LOADER = (
     "No loader was seen. feedbench looks for batches taken from a torch DataLoader or a subclass of it, as "
@@ -32,9 +32,9 @@ class WatchResults(Results):
     ) -> None:
         """`script_of` gives a script with its arguments, which no record holds."""
         super().__init__(folder, run, [])
-        names, self._nodes_unseen = Counter[str](), max(nodes_of(ranks) - max(len(nodes), 1), 0) * lacks_ranks(ranks)
+        names, self._ranks_lacking = Counter[str](), ranks_lacking(ranks)
         self.watched = [
-            watched_cell(group, nodes, names, run.job.get("samples"), not self._nodes_unseen)
+            watched_cell(group, nodes, names, run.job.get("samples"), not self._ranks_lacking)
             for group in loaders_in(ranks)
         ]
         self.results = list(self.watched)
@@ -67,15 +67,15 @@ class WatchResults(Results):
     @property
     def notes(self) -> list[str]:
         notes = [*self.run.notes, *([] if self.watched else [NO_LOADER])]
-        if self._nodes_unseen:
+        if self._ranks_lacking:
             notes.append(
-                f"This lacks {count(self._nodes_unseen, 'node')} of the job. Watch each with one shared --output-dir, "
-                "and `feedbench report` on that joins them."
+                f"This lacks {count(self._ranks_lacking, 'rank')} of the job, which took no batch or ran elsewhere. "
+                "Watch each node with one shared --output-dir, and `feedbench report` on that joins them."
             )
         for each in self.watched:
             name, first = each.cell.name, each.ranks[0]
             notes += [f"{name}: {note}" for note in each.notes]
-            if len(each.ranks) < first.ranks and not self._nodes_unseen:
+            if len(each.ranks) < first.ranks and not self._ranks_lacking:
                 ranks = listed(rank.rank for rank in each.ranks)
                 notes.append(f"{name}: of {first.ranks} ranks, only {ranks} took batches from it.")
             if each.pace.warm_up_seconds > _WORTH_A_NOTE * each.pace.seconds:

@@ -15,7 +15,7 @@ from feedbench.actors.contracts.record import RUN_FILE, RunRecord, finished_tria
 from feedbench.analysis.report import export, page
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.trials import TrialSummary, summarise
-from feedbench.analysis.watch.join import is_the_rest_of, lacks_ranks
+from feedbench.analysis.watch.join import is_the_rest_of, ranks_lacking
 from feedbench.analysis.watch.results import WatchResults
 
 REPORT_FILE = "report.html"
@@ -75,11 +75,11 @@ def load_results(folder: str) -> Results:
 def load_watched(folder: str, script_of: Callable[[str], list[str] | None] = lambda _: None) -> WatchResults:
     """With the other nodes' runs of the same job, which lie beside it."""
     run, ranks, folders = load_run(folder), watched.load_ranks(folder), [folder]
-    if lacks_ranks(ranks):
+    if ranks_lacking(ranks):
         others = runs_in(folder.rpartition("/")[0])
         here = others.index(folder) if folder in others else len(others)
         for _, other in sorted(enumerate(others), key=lambda pair: abs(pair[0] - here))[: 4 * ranks[0].ranks]:
-            if lacks_ranks(ranks) and is_the_rest_of(ranks, watched.load_ranks(other, with_passes=False)):
+            if ranks_lacking(ranks) and is_the_rest_of(ranks, watched.load_ranks(other, with_passes=False)):
                 ranks += watched.load_ranks(other)
                 folders.append(other)
     return WatchResults(folder, run, ranks, list(filter(None, map(watched.load_node, folders))), script_of)

@@ -28,16 +28,16 @@ while asked := os.read(0, 1):
 class Child:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], output_to_stderr: bool) -> None:
         self.status: int | None = None  # negative for a signal
-        self._before = {}
-        if threading.current_thread() is threading.main_thread():
-            wanted = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
-            self._before = {number: signal.signal(number, self._pass_on) for number in wanted}
         (asked, self._asking), (self._answers, answering) = os.pipe(), os.pipe()
         pipes = [(os.POSIX_SPAWN_DUP2, asked, 0), (os.POSIX_SPAWN_DUP2, answering, 1)]
         words = [sys.executable, "-I", "-S", "-c", _WITNESS]
         self.pid, self._witness = 0, os.posix_spawn(words[0], words, {}, file_actions=pipes, setsigmask=_PASSED_ON)
         os.close(asked)
         os.close(answering)
+        self._before = {}
+        if threading.current_thread() is threading.main_thread():
+            wanted = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+            self._before = {number: signal.signal(number, self._pass_on) for number in wanted}
         actions = [(os.POSIX_SPAWN_DUP2, 2, 1)] if output_to_stderr else []
         try:
             self.pid = os.posix_spawnp(

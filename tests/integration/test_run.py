@@ -177,6 +177,7 @@ class TestOnOneRay:
         }
         cells = by_function(self.run(" ".join(bounds), ranks=2, num_workers=1, step="sleep:5", epochs=2).cells)
         assert {name: cell["diagnosis"]["bound_by"] for name, cell in cells.items()} == bounds
+        assert cells["slow_to_read"]["diagnosis"]["stages"][0]["where"].startswith("planted.py:")
         slow = cells["one_slow_rank"]  # sleeps can only overrun, so these bounds hold on any machine
         assert slow["samples_per_sec"] <= 16 / 0.035 * 1.01
         assert slow["data_stall_pct"] > 60

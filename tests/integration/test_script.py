@@ -1,15 +1,17 @@
 """`--script`: the loader that a user's script builds."""
 
-import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from support import SCRIPTS, causes, cli
+from support import ROOT, SCRIPTS, causes, cli
 
 import feedbench
+from benchmarks.watch import with_lines
 from feedbench.actors.prepare import sample
 
-LOOPS = SCRIPTS / "loops.py"
+LOOPS, PHOTOS = SCRIPTS / "loops.py", ROOT / "benchmarks/scripts/photos.py"
 
 
 def test_a_script_for_gpus_is_audited_on_three_ranks_and_is_never_unwound():
@@ -67,7 +69,7 @@ def photos():
     for number in range(96):
         (path := Path(f"photos/{number % 3}/{number}.jpg")).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(sample.picture(number, 375, 500))
-    return f"{SCRIPTS}/photos.py photos"
+    return f"{PHOTOS} --data photos"
 
 
 @pytest.mark.long
@@ -77,12 +79,9 @@ def test_tune_gives_lines_that_run_as_they_stand(photos):
     )
     (advice,) = results.advice
     assert (advice.changes[0]["setting"], advice.changes[0]["gain"] > 1.3) == ("transform", True)
-    before, in_loop = re.search(r"(?s)is made:\n(.*)# In the loop.*?\n(.*?)\n", advice.lines).groups()
-    edited = (
-        (SCRIPTS / "photos.py").read_text().replace("for _ in", f"{before}for images, _ in").replace("pass", in_loop)
-    )
-    exec(edited.replace("sys.argv[1]", "'photos'"), names := {})
-    assert (tuple(names["images"].shape), names["images"].is_floating_point()) == ((16, 3, 224, 224), True)
+    Path("edited.py").write_text(with_lines(PHOTOS.read_text(), advice.lines))
+    output = subprocess.check_output([sys.executable, "edited.py", "--data", "photos"], text=True)
+    assert "(32, 3, 224, 224) torch.float32" in output
 
 
 @pytest.mark.long

@@ -164,4 +164,4 @@ def test_report_joins_two_nodes_and_one_alone_blames_nothing():
     assert (cell["ranks"], cell["verdict"], cell["epochs"][0]["unique"]) == (2, "pass", 128)
     min(Path("results/raw/runs").iterdir()).rename("moved")
     alone = feedbench.report()
-    assert (alone.cells[0]["findings"], "lacks 1 node" in alone.notes[0]) == ([], True)
+    assert (alone.cells[0]["findings"], "lacks 1 rank" in alone.notes[0]) == ([], True)
