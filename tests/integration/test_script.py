@@ -89,5 +89,5 @@ def test_built_in_loaders_do_the_scripts_transform_and_are_ranked_with_it(photos
     feedbench.prepare(modality="images", input="photos", formats=["webdataset"], shards=2)
     results = feedbench.run(script=photos, loader="webdataset", step="none", epochs=2, repeats=1, min_shuffle_score=0)
     assert [(cell["error"], bool(cell["place"]), cell["batch_size"]) for cell in results.cells] == [
-        (None, True, 16)
+        (None, True, 32)
     ] * 2
