@@ -72,19 +72,22 @@ def stages():
 
 def cost():
     """The loop's own time and the whole command's, with and without, in alternating pairs."""
-    row("script", "samples/s", "cost %, median", "quartiles", "added to the command, s")
+    row("script", "batch", "samples/s", "cost %, median", "quartiles", "added to the command, s")
     photos = pictures(320, 375, 500)
-    for kind, step, samples, pairs in (
-        ("rows", 0.00056, 200_000, 5),
-        ("stream", 0.0006, 200_000, 5),
-        (photos, 0.25, 640, 5),
+    for kind, batch, step, samples, pairs in (
+        ("rows", 256, 0.00245, 800_000, 3),
+        ("stream", 256, 0.0025, 800_000, 3),
+        ("rows", 64, 0.00056, 800_000, 3),
+        (photos, 32, 0.25, 640, 5),
     ):
         costs, added, plain = [], [], []
         for pair in range(pairs):
             loop, rest = {}, {}
             for prefix in ((), (*WATCH, "--"))[:: 1 if pair % 2 else -1]:
                 began = time.perf_counter()
-                output = subprocess.check_output([*prefix, sys.executable, SCRIPTS / "plain.py", kind, str(step)])
+                output = subprocess.check_output(
+                    [*prefix, sys.executable, SCRIPTS / "plain.py", kind, str(step), str(batch)]
+                )
                 loop[bool(prefix)] = float(output.split()[0])
                 rest[bool(prefix)] = time.perf_counter() - began - loop[bool(prefix)]
             costs.append(100 * (loop[True] / loop[False] - 1))
@@ -93,6 +96,7 @@ def cost():
         low, middle, high = (f"{each:.1f}" for each in statistics.quantiles(costs))
         row(
             Path(kind).name,
+            batch,
             f"{statistics.median(plain):,.0f}",
             middle,
             f"{low} to {high}",

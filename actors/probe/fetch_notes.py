@@ -94,6 +94,8 @@ class NoteTaker:
                 batch, notes = self._fetch_with_notes(fetch, fetcher, index, info.id if info else -1, number)
             finally:
                 self._fetching_pid = 0
+            if self._sparing and notes.samples is None and number >= _BATCHES_WATCHED_FOR_DRAWS:
+                self._budget = None  # its samples come as whole batches
             if info:
                 return self._send(batch, fetcher.dataset, info.id, number, notes)
             self.latest = notes

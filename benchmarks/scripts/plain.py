@@ -6,7 +6,7 @@ import time
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-SAMPLES, BATCH = 100_000, 64
+SAMPLES, BATCH = 400_000, int(sys.argv[3])
 
 
 class Rows(Dataset):
