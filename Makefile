@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := $(CURDIR)/.venv/bin
 
 .PHONY: setup demo test test-long test-fast lint pins
@@ -6,7 +6,7 @@ BIN := $(CURDIR)/.venv/bin
 setup: .venv/installed
 
 .venv/installed: requirements.txt setup.cfg
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
 	"$(BIN)/pip" install --quiet --no-deps -r requirements.txt
 	"$(BIN)/pip" install --quiet --no-deps --no-build-isolation -e .
 	touch $@
@@ -39,4 +39,5 @@ lint: setup
 
 # Needs uv. Versions that are already pinned stay, unless setup.cfg rules them out.
 pins:
-	uv pip compile setup.cfg --extra dev --universal --python-version 3.11 --no-header --no-annotate -q -o requirements.txt
+	uv pip compile setup.cfg --extra dev --universal --python-version 3.14 --no-header --no-annotate -q -o requirements.txt
+	echo mosaicml-streaming==0.13.0 >>requirements.txt

@@ -1,6 +1,7 @@
 """What the benchmarks share: generated input, and a table row."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -78,6 +79,7 @@ def pictures(count, height=480, width=640):
 
 def main(parts):
     """Runs the parts named on the command line, or all."""
+    multiprocessing.set_start_method("fork")
     WORK.mkdir(parents=True, exist_ok=True)
     os.chdir(WORK)
     for part in parts:

@@ -4,8 +4,8 @@ import _posixshmem
 import atexit
 import multiprocessing
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 
 def forget_exit_functions() -> None:
@@ -33,6 +33,18 @@ def remove_shared_memory(name: str, inode: int) -> None:
     with suppress(OSError), open(_posixshmem.shm_open(name, os.O_RDONLY, 0), "rb") as segment:
         if os.fstat(segment.fileno()).st_ino == inode:  # the name may be someone else's by now
             _posixshmem.shm_unlink(name)
+
+
+@contextmanager
+def forking() -> Iterator[None]:
+    """In place of the fork server, which is Python's default. The probe sees into workers that are forked."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    if multiprocessing.get_start_method() == "forkserver":
+        multiprocessing.set_start_method("fork", force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(before, force=True)
 
 
 def tell_children(name: str, value: object) -> None:

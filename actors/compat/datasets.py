@@ -24,11 +24,13 @@ def hub_builder(repo: str, config: str | None, revision: str | None) -> Any:
     import datasets
 
     with compat.replaced("datasets", datasets.config, "USE_PARQUET_EXPORT", False):  # it would ask a second host
-        return datasets.load_dataset_builder(repo, config, revision=revision)
+        builder = datasets.load_dataset_builder(repo, config, revision=revision)
+    builder.config.decode_num_threads = 0  # or images would come decoded, whatever is asked for later
+    return builder
 
 
 def mend_image_folder(examples: Any) -> None:
-    found = examples.kwargs
+    found = compat.part_of("datasets", examples, "kwargs")
     # A set, whose order would differ in each process.
     found["metadata_files"] = sorted(found["metadata_files"], key=str)
     # Given a zip's own path, the library labels its images by the zip's folder instead of by theirs.

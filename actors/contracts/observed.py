@@ -134,6 +134,7 @@ class Help(Frozen):
     set_epoch_on: Literal["loader", "sampler", "dataset"] | None = None
     unprompted: Delivered | None = None  # the beginning of one more pass, with no set_epoch() before it
     used_in_building: list[str] = Field(default_factory=list)  # global generators, which feedbench had seeded
+    needs_fork: bool = False
 
 
 # "further" is the unbroken run's state at the place of "second": it tells a bad place from a bad second restore.

@@ -14,5 +14,6 @@ def stash(array: np.ndarray, members: dict[str, Any]) -> tuple[str, int, int]:
 
 
 def packed(members: dict[str, Any], **others: Any) -> bytes:
-    np.savez(file := io.BytesIO(), **{name: np.concatenate(parts) for name, (parts, _) in members.items()}, **others)
+    arrays: dict[str, Any] = {name: np.concatenate(parts) for name, (parts, _) in members.items()} | others
+    np.savez(file := io.BytesIO(), **arrays)
     return file.getvalue()

@@ -4,6 +4,7 @@ This table imports none of their libraries, so the driver can check a job withou
 """
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -59,11 +60,18 @@ class LoaderSpec:
     copies_first: bool = False  # all of the data, while it is built
     misreads: tuple[str, ...] = ()  # what its library takes for syntax in a path
     misreads_remote: tuple[str, ...] = ()  # and in a URI too
+    installed_apart: str | None = None  # a requirement that setup.cfg cannot hold
     uses_botocore: bool = True  # for S3, so that we can count what it fetches
 
     @property
     def module(self) -> str:
         return f"{__name__}.recipes.{self.recipe}"
+
+    def how_to_install(self) -> str | None:
+        """None where it is there."""
+        if not self.installed_apart or all(map(find_spec, self.libraries.values())):
+            return None
+        return f"{', '.join(self.libraries)} is not installed. Run: pip install --no-deps '{self.installed_apart}'"
 
     def misread_in(self, folder: str) -> str | None:
         marks = self.misreads + self.misreads_remote if "://" in folder else self.misreads
@@ -91,6 +99,7 @@ BUILT_IN = {
         StreamingOptions,
         _PREFETCH | {"shuffle_algo": ["py1e", "py1br", "py1s"]},
         {"mosaicml-streaming": "streaming"},
+        installed_apart="mosaicml-streaming>=0.13,<0.14",
         misreads_remote=_URL_MARKS,
     ),
     "ray": LoaderSpec(

@@ -16,8 +16,10 @@ from feedbench.actors.loaders.partition import ShardRange, rank_sizes, stretches
 
 def worker_settings(ctx: LoaderContext) -> dict[str, Any]:
     settings = {"num_workers": ctx.num_workers, "pin_memory": ctx.device.type == "cuda"}
-    defaults = TorchOptions().model_dump() if ctx.num_workers else {}
-    return settings | {name: ctx.options.get(name, default) for name, default in defaults.items()}
+    if not ctx.num_workers:
+        return settings
+    options = {name: ctx.options.get(name, default) for name, default in TorchOptions().model_dump().items()}
+    return settings | options | {"multiprocessing_context": "fork"}  # a fork server would pickle the data set
 
 
 def padded_or_dropped(ctx: LoaderContext, share: int) -> dict[str, Any]:

@@ -1,11 +1,15 @@
 """What an audit tries with a user's loader once its epochs are over."""
 
+import os
+import pickle
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import psutil
+import torch
+from torch.utils.data import DataLoader
 
 from feedbench.actors.contracts.observed import Help
 from feedbench.actors.contracts.record import RankEpoch
@@ -36,7 +40,28 @@ def afterwards(
         loop.iterator = iter(())
     if probe.setup and (not probe.setup["is_stream"] or _contents_changed(epochs[:2])):
         found["reread"] = reread(probe.dataset, probe.setup["is_stream"], probe.id_key)
+    given_help["needs_fork"] = bool(epochs[0].worker_batches) and _needs_fork(loader)
     return found | {"help": Help(set_epoch_on=owner, unprompted=unprompted, **given_help)}
+
+
+class _Glancing(pickle.Pickler):
+    """Passes over arrays and long lists, which take time and hold no functions."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_long = isinstance(value, list | dict | tuple | bytes) and len(value) > 1000
+        return 0 if is_long or isinstance(value, np.ndarray | torch.Tensor) else None
+
+
+def _needs_fork(loader: Any) -> bool:
+    """Whether a DataLoader that names no start method holds a function that a fork server could not be sent."""
+    if not isinstance(loader, DataLoader) or loader.multiprocessing_context:
+        return False
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            _Glancing(nowhere).dump((loader.dataset, loader.collate_fn, loader.worker_init_fn))
+    except Exception as error:  # locks and shared values can be pickled only while a process is started
+        return isinstance(error, pickle.PicklingError) and ("<lambda>" in str(error) or "local object" in str(error))
+    return False
 
 
 def _contents_changed(epochs: list[RankEpoch]) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from feedbench.actors.compat import cpython
 from feedbench.actors.contracts.declaration import declaration_of
 from feedbench.actors.contracts.record import RankRecord
 from feedbench.actors.measure.afterwards import afterwards, file_offsets
@@ -15,8 +16,9 @@ def record_here(
 ) -> RankRecord:
     loop, offsets = Loop(probe := Probe(id_key, "thorough"), samples), file_offsets()
     try:
-        noted = [loop.epoch(loader, number, max_batches) for number in range(epochs)]
-        further = afterwards(loader, loop, noted, offsets)
+        with cpython.forking():
+            noted = [loop.epoch(loader, number, max_batches) for number in range(epochs)]
+            further = afterwards(loader, loop, noted, offsets)
     finally:
         if probe.watch.note_taker:
             probe.watch.note_taker.close()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TypeVar
 
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
@@ -15,7 +14,6 @@ from feedbench.actors.prepare.sources.survey import unreadable
 from feedbench.actors.prepare.sources.unpacking import split_copy, unpack
 from feedbench.actors.prepare.spool import ReadConfig, SpoolStats, checked_batches, spool_piece
 
-T = TypeVar("T")
 _SPOOLED = TypeAdapter(SpoolStats)
 _NOTHING = TypeAdapter[None](None)
 _WRITTEN = TypeAdapter(Written)
@@ -71,7 +69,7 @@ def _write_once(work: str, shard: Shard, batches: Iterator[pa.RecordBatch], writ
     )
 
 
-def _once(
+def _once[T](
     marker: str,
     adapter: TypeAdapter[T],
     work: Callable[[], T],

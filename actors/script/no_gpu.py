@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
+
+from feedbench.actors import compat
 
 
 def _is_gpu(value: Any) -> bool:
@@ -41,10 +42,10 @@ def gpus_as_cpu() -> Iterator[None]:
         return load(f, "cpu", *rest, **named)
 
     idle = {name: lambda *_, **__: None for name in ("set_device", "synchronize", "reset_peak_memory_stats")}
-    with (
-        patch.multiple(torch.cuda, **idle, current_device=lambda: 0),  # type: ignore[call-overload]
-        patch.object(DistributedDataParallel, "__init__", wrap_on_cpu),
-        patch.object(torch, "load", load_on_cpu),
-        _OnCpu(),
-    ):
+    changes: list[tuple[Any, str, Any]] = [(torch.cuda, name, value) for name, value in idle.items()]
+    changes += (torch.cuda, "current_device", lambda: 0), (torch, "load", load_on_cpu)
+    with ExitStack() as stack:
+        for change in (*changes, (DistributedDataParallel, "__init__", wrap_on_cpu)):
+            stack.enter_context(compat.replaced("torch", *change))
+        stack.enter_context(_OnCpu())
         yield

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -20,11 +20,14 @@ import torch.multiprocessing
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, get_worker_info
 
+from feedbench.actors import compat
+from feedbench.actors.compat import cpython
 from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.probe import callers
 from feedbench.actors.script.no_gpu import gpus_as_cpu
 
 _ITERATING = ("__iter__", "iterator", "iterator1", "invoke")
+_replaced = partial(compat.replaced, "torch")
 _LOOKED_FOR = "feedbench looks for a torch DataLoader that is iterated with gradients on, and not for validation"
 
 
@@ -63,7 +66,8 @@ def take_loader(words: list[str], on_gpu: bool, then: Callable[[Taken | NoLoader
             where = made_at.get(id(loader.dataset), callers.own_place())
             taken = Taken(_outermost(loader), loader, where, "transformers" in packages)
             stack.close()
-            then(taken)
+            with cpython.forking():
+                then(taken)
 
         return taking
 
@@ -82,11 +86,11 @@ def take_loader(words: list[str], on_gpu: bool, then: Callable[[Taken | NoLoader
 
     set_attribute = DataLoader.__setattr__
     stack.enter_context(torch_compat.wrapping_iter(wrap_iter))
-    stack.enter_context(patch.object(DataLoader, "__setattr__", noting_place))
+    stack.enter_context(_replaced(DataLoader, "__setattr__", noting_place))
     stack.enter_context(register_optimizer_step_pre_hook(stepping))
     # The ranks are started and joined already.
-    stack.enter_context(patch.object(dist, "init_process_group", lambda *_, **__: None))
-    stack.enter_context(patch.object(torch.multiprocessing, "spawn", lambda fn, *a, **k: in_this_rank(fn, *a, **k)))
+    stack.enter_context(_replaced(dist, "init_process_group", lambda *_, **__: None))
+    stack.enter_context(_replaced(torch.multiprocessing, "spawn", lambda fn, *a, **k: in_this_rank(fn, *a, **k)))
     if not on_gpu:
         stack.enter_context(gpus_as_cpu())
     os.environ.update(TORCHELASTIC_RUN_ID="feedbench", WANDB_MODE="disabled")

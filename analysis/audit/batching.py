@@ -102,7 +102,7 @@ def _is_sized_by_length(rank: RankEpoch, full: int, setup: Setup | None) -> bool
         each = rank.inside.batch_bytes / np.maximum(rank.sizes, 1)
         if each[is_short].mean() > 1.15 * each[~is_short].mean():
             return True
-    return is_short.mean() > 0.5 and len(np.unique(rank.sizes)) > 2
+    return bool(is_short.mean() > 0.5) and len(np.unique(rank.sizes)) > 2
 
 
 def short_batches(

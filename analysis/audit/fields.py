@@ -31,7 +31,7 @@ def plain_names(table: Fingerprints) -> list[str]:
 
 
 def combined(table: Fingerprints, names: Iterable[str]) -> np.ndarray:
-    mixed = np.uint64(0)
+    mixed: np.ndarray = np.zeros((), np.uint64)
     for name in names:
         mixed = (mixed ^ table[name]) * np.uint64(0x9E3779B97F4A7C15)
         mixed ^= mixed >> np.uint64(29)

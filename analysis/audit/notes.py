@@ -53,6 +53,11 @@ def notes(delivery: Delivery, findings: list[Finding]) -> Iterator[str]:
             f"The order changes only because feedbench called {call} before each epoch: without that call it stayed "
             "the same. Your training loop must call it too."
         )
+    if given.needs_fork:
+        yield (
+            "The workers start only because feedbench forks them: the loader holds a lambda or a local function, which "
+            'Python\'s default since 3.14 cannot pickle. Give the DataLoader multiprocessing_context="fork".'
+        )
     if not given.seeded or len(delivery.ranks) == 1:
         return
     causes, used = {each.cause for each in findings if each.kind == "duplicates"}, " and ".join(given.used_in_building)

@@ -135,19 +135,18 @@ def poor_shuffle(delivery: Delivery) -> Iterator[Finding]:
     if delivery.ids and delivery.ids.in_stored_order and not delivery.stored_shuffled:
         pairs = zip(epoch, delivery.codes(0), strict=True)
         gaps = np.diff(np.concatenate([_full_batches(rank, codes, size) for rank, codes in pairs]))
-        by_chance, readers = (
-            0.69 * (delivery.samples or delivery.ids.span) / size,
-            len(epoch) * max(delivery.workers, 1),
-        )
+        gap_by_chance = 0.69 * (delivery.samples or delivery.ids.span) / size
+        readers = len(epoch) * max(delivery.workers, 1)
         if (
             len(gaps) >= 8
             and (gaps == 0).mean() < 0.2
-            and 0 < (gap := np.median(gaps)) <= min(2 * max(readers, 2), by_chance / 10)
+            and 0 < (gap := np.median(gaps)) <= min(2 * max(readers, 2), gap_by_chance / 10)
         ):
             yield Finding(
                 "poor_shuffle",
                 "warn",
                 f"Batches hold neighbours only: a batch's samples are stored {gap:.0f} apart, where a full shuffle "
-                f"gives about {by_chance:,.0f}. {_MIX}. If the data is stored in random order, give --stored-shuffled.",
+                f"gives about {gap_by_chance:,.0f}. {_MIX}. If the data is stored in random order, give "
+                "--stored-shuffled.",
                 "neighbours",
             )

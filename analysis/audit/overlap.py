@@ -79,7 +79,7 @@ class Overlap:
         workers = len(self._readers) // self._ranks
         ranks = np.argwhere(np.triu(over([self._same(each, workers) for each in self._by_rank], axis=0), 1)).tolist()
         readers = over([self._same(each, 1) for each in self._counts], axis=0)
-        return Alike(tuple(ranks[0]) if ranks else None, pairs_alike(readers, self._readers))
+        return Alike((ranks[0][0], ranks[0][1]) if ranks else None, pairs_alike(readers, self._readers))
 
     def _same(self, counts: np.ndarray, short_batches: int) -> np.ndarray:
         """Of each two rows: equal but for their last batches, or in a cut epoch as far as the shorter goes."""
@@ -153,4 +153,4 @@ class Overlap:
         is_uniform = bool((absent <= expected + spread).all()) and self._pool >= 30 * self._unit
         within_a_reader = self._counts[0].sum() - np.count_nonzero(self._counts[0])
         is_new_each_epoch = self.epochs_differ_by / self._stride >= repeated
-        return (is_uniform or is_new_each_epoch) and within_a_reader * len(self._readers) >= 0.2 * repeated
+        return bool((is_uniform or is_new_each_epoch) and within_a_reader * len(self._readers) >= 0.2 * repeated)

@@ -183,7 +183,7 @@ class Judge:
                 "second_restore",
                 f"The unbroken run's state is right there, so a restored loader saves a wrong one. It must {kept}",
             )
-        if surplus < 0 and repeated <= 0:
+        if surplus < 0 and repeated < -surplus:  # a buffer that is filled anew may bring a few again
             return "state_ahead", (
                 "The state runs ahead of what was handed over. Count batches as the loop takes them, and save what a "
                 "shuffle buffer or a prefetch queue holds"

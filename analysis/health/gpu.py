@@ -9,7 +9,7 @@ from feedbench.analysis.text import count, listed
 
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # for each major version of CUDA
 # PyTorch's builds for x86-64, newest first: their CUDA, and the compute capabilities that they have kernels for.
-_WHEELS = {"cu130": (13, (75, 80, 86, 90, 100, 120)), "cu126": (12, (50, 60, 70, 75, 80, 86, 90))}
+_WHEELS = {"cu132": (13, (75, 80, 86, 90, 100, 120)), "cu126": (12, (50, 60, 70, 75, 80, 86, 90))}
 
 
 def gpu_checks(facts: NodeFacts, ray_gpus: int | None) -> Iterator[Check]:

@@ -14,7 +14,7 @@ args = parser.parse_args()
 steps = transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()
 usual = transforms.Compose([*steps, transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
 photos = datasets.ImageFolder(args.data, usual)
-loader = DataLoader(photos, 32, shuffle=True, num_workers=1)
+loader = DataLoader(photos, 32, shuffle=True, num_workers=1, multiprocessing_context="fork")
 for _ in range(2):
     began = time.perf_counter()
     for images, _ in loader:

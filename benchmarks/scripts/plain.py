@@ -28,7 +28,9 @@ def photos(folder):
 
     steps = transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()
     recipe = transforms.Compose([*steps, transforms.Normalize((0.5,) * 3, (0.25,) * 3)])
-    return DataLoader(datasets.ImageFolder(folder, recipe), 32, shuffle=True, num_workers=1)
+    return DataLoader(
+        datasets.ImageFolder(folder, recipe), 32, shuffle=True, num_workers=1, multiprocessing_context="fork"
+    )
 
 
 def main(kind, step_seconds):

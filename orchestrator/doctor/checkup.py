@@ -15,6 +15,7 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.manifest import MANIFEST_FILE, entry_of, open_prepared
 from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.metrics.facts import gather_facts
 from feedbench.actors.metrics.versions import LIBRARIES, versions
 from feedbench.analysis.health.check import Check, Health
@@ -73,6 +74,7 @@ def _requirements() -> list[Requirement]:
         lines = config.get("options", "install_requires").split()
     else:
         lines = metadata.requires("feedbench") or []
+    lines += filter(None, (spec.installed_apart for spec in BUILT_IN.values()))
     return [each for each in map(Requirement, lines) if each.name in LIBRARIES]
 
 

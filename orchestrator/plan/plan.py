@@ -111,7 +111,11 @@ class Plan:
             label = label_of(loader)
             if label in loaders:
                 raise UsageError(f"two loaders are both called {label}. Give the functions different names.")
-            if label in BUILT_IN:
+            if label in BUILT_IN and (missing := BUILT_IN[label].how_to_install()):
+                if job.loader:
+                    raise UsageError(missing)
+                self.note(f"{label} is left out: {missing}")
+            elif label in BUILT_IN:
                 if job.samples:
                     raise UsageError(
                         f"--samples is for a loader that brings its own data, and {label} reads prepared data."

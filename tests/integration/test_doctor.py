@@ -23,10 +23,10 @@ from feedbench.orchestrator.config.doctor_job import DoctorJob
 from feedbench.orchestrator.doctor import checkup, trials
 from feedbench.orchestrator.sweep.local_ranks import local_ranks
 
-CU130 = TorchBuild("2.14.1+cu130", "13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
-CU126 = TorchBuild("2.14.1+cu126", "12.6", ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"])
+CU132 = TorchBuild("2.16.0+cu132", "13.2", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
+CU126 = TorchBuild("2.16.0+cu126", "12.6", ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"])
 V100, L4, B200 = (Card(f"GPU-{name}", name, sm, True) for name, sm in (("V100", 70), ("L4", 89), ("B200", 100)))
-SOUND = NodeFacts([L4], 1, True, None, "580.95", 13, CU130, 1 << 34, 65536, "/tmp", 1 << 37, None, {})
+SOUND = NodeFacts([L4], 1, True, None, "580.95", 13, CU132, 1 << 34, 65536, "/tmp", 1 << 37, None, {})
 OLD_DRIVER = {"driver": "535.183", "driver_cuda": 12}
 
 
@@ -37,13 +37,13 @@ def failures(facts, ray_gpus=None):
 @pytest.mark.parametrize(
     ("fault", "cause", "remedy", "mended"),
     [
-        (OLD_DRIVER, "needs driver 580 or later, and the driver is 535.183", "2.14.1+cu126", {"torch": CU126}),
-        (OLD_DRIVER | {"driver_cuda": None}, "needs driver 580", "2.14.1+cu126", {"torch": CU126}),
-        ({"cards": [V100]}, "no kernels for V100 (sm_70)", "2.14.1+cu126", {"torch": CU126}),
-        ({"cards": [B200], "torch": CU126}, "no kernels for B200", "2.14.1+cu130", {"torch": CU130}),
+        (OLD_DRIVER, "needs driver 580 or later, and the driver is 535.183", "2.16.0+cu126", {"torch": CU126}),
+        (OLD_DRIVER | {"driver_cuda": None}, "needs driver 580", "2.16.0+cu126", {"torch": CU126}),
+        ({"cards": [V100]}, "no kernels for V100 (sm_70)", "2.16.0+cu126", {"torch": CU126}),
+        ({"cards": [B200], "torch": CU126}, "no kernels for B200", "2.16.0+cu132", {"torch": CU132}),
         (OLD_DRIVER | {"cards": [B200]}, "needs driver 580", "driver to 580 or later.", {"driver_cuda": 13}),
         ({"cards": [V100, B200], "visible_gpus": 2}, "no kernels", "CUDA_VISIBLE_DEVICES", {"visible_gpus": 1}),
-        ({"torch": TorchBuild("2.14.1+cpu", None, [])}, "without CUDA", "2.14.1+cu130", {"torch": CU130}),
+        ({"torch": TorchBuild("2.16.0+cpu", None, [])}, "without CUDA", "2.16.0+cu132", {"torch": CU132}),
         ({"cards": [], "visible_gpus": 0, "nvml_error": "version mismatch"}, "mismatch", "reboot", vars(SOUND)),
     ],
 )
@@ -79,11 +79,11 @@ def test_a_sweep_refuses_a_node_on_which_no_trial_could_run(fault, problem, note
 
 
 def test_libraries():
-    wanted = [Requirement("torch>=2.14,<2.15"), Requirement("ray>=2.61")]
+    wanted = [Requirement("torch>=2.16,<2.17"), Requirement("ray>=2.61")]
     assert "torch 2.11.0 is not" in supported_versions({"torch": "2.11.0"}, wanted).message
-    assert supported_versions({"torch": "2.14.1+cu126", "ray": "2.61.0"}, wanted).status == "pass"
+    assert supported_versions({"torch": "2.16.0+cu126", "ray": "2.61.0"}, wanted).status == "pass"
     assert same_versions({"torch": "2.14.0"}, {"torch": "2.14.1"}).status == "fail"
-    assert same_versions({"torch": "2.14.1+cu130"}, {"torch": "2.14.1+cpu"}).status == "pass"
+    assert same_versions({"torch": "2.16.0+cu132"}, {"torch": "2.16.0+cpu"}).status == "pass"
 
 
 @pytest.mark.parametrize(("uuids", "status"), [("ab", "pass"), ("aa", "fail"), ("ac", "warn")])

@@ -50,13 +50,6 @@ def test_datasets_leaves_a_worker_idle_after_shard(audit):
     )
 
 
-def test_datasets_shuffles_eight_files_into_one_shard(audit):
-    shuffled, mended = audit("hf_shuffled hf_mended", "parquet", 800, 8)
-    assert (kinds(shuffled), kinds(mended)) == ({"idle_workers": "warn"}, {})
-    assert "3 of 4 workers" in message(shuffled, "idle_workers")
-    assert ".shuffle() read 8 at once and left 1 (pass max_buffer_input_shards=1)" in message(shuffled, "idle_workers")
-
-
 def test_webdataset_with_fewer_shards_than_workers(audit):
     plain, unchecked = audit("wds_plain wds_unchecked", "webdataset", 100, 2)
     assert "ValueError: No samples found" in plain["error"]

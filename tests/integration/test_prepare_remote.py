@@ -79,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
         ]
         entries += [{"type": "file", "path": file, "size": len(data), "oid": SHA} for file, data in files.items()]
         if verb == "tree":
-            everything = "recursive=True" in self.path and not name
+            everything = "recursive=true" in self.path.lower() and not name
             return json.dumps([e for e in entries if everything or os.path.dirname(e["path"]) == name]).encode()
         if verb == "paths-info":
             asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
@@ -93,6 +93,7 @@ class Handler(BaseHTTPRequestHandler):
             first, last = ranged.removeprefix("bytes=").split("-")
             content = content[int(first) : int(last) + 1]
         refusals = self.server.refusals if self.path.endswith("/c.png") else []
+        content = b"{}" if refusals else content
         self.send_response(refusals.pop() if refusals else 404 if content is None else 206 if ranged else 200)
         self.send_header("Content-Length", str(len(content or b"")))
         self.send_header("ETag", SHA)

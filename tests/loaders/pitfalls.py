@@ -40,15 +40,6 @@ def hf_sharded(ctx):
     return _torch(ctx, _stream(ctx).shard(4, 0))
 
 
-def hf_shuffled(ctx):
-    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
-    return _torch(ctx, _stream(ctx).shuffle(seed=0))
-
-
-def hf_mended(ctx):
-    return _torch(ctx, _stream(ctx).shuffle(seed=0, max_buffer_input_shards=1))
-
-
 def hf_stateful(ctx):
     return StatefulDataLoader(_stream(ctx).shuffle(seed=0, buffer_size=50, max_buffer_input_shards=1), ctx.batch_size)
 

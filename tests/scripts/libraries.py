@@ -30,6 +30,7 @@ def by_litdata():
     return litdata.StreamingDataLoader(samples, batch_size=8, num_workers=2)
 
 
-for loader in [globals()[f"by_{name}"]() for name in sys.argv[2:]]:
-    for _ in range(2):
-        print(sum(1 for _ in loader))
+if __name__ == "__main__":
+    for loader in [globals()[f"by_{name}"]() for name in sys.argv[2:]]:
+        for _ in range(2):
+            print(sum(1 for _ in loader))

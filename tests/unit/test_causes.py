@@ -314,3 +314,12 @@ def test_fingerprints_are_equal_just_where_the_rows_are(numbers, dtype):
         assert columns
         for column in columns.values():
             assert np.array_equal(np.equal.outer(column, column), np.equal.outer(numbers, numbers))
+
+
+def test_a_loader_that_starts_only_under_fork_is_told_so(capsys):
+    def notes(**settings):
+        feedbench.assert_delivery(DataLoader(range(64), 8, True, num_workers=1, **settings))
+        return capsys.readouterr().err
+
+    assert "only because feedbench forks" in notes(collate_fn=lambda batch: batch)
+    assert "forks" not in notes(collate_fn=lambda batch: batch, multiprocessing_context="fork") + notes()

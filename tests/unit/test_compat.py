@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 from support import ROOT
 
 from feedbench import UsageError
+from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.probe.dataloader import WorkerWatch
 
 
@@ -19,8 +20,8 @@ def test_a_part_that_has_moved_is_named_with_the_version(monkeypatch):
 
 def test_each_such_library_is_capped_at_its_pinned_minor_version():
     lines = re.search(r"install_requires =\n((?: .*\n)+)", (ROOT / "setup.cfg").read_text())[1].split()
-    allowed = {each.name: each.specifier for each in map(Requirement, lines)}
-    modules = {file.stem for file in (ROOT / "actors/compat").glob("*.py")} - {"__init__", "cpython"}
+    allowed = {each.name: each.specifier for each in map(Requirement, [*lines, BUILT_IN["streaming"].installed_apart])}
+    modules = {file.stem.partition("_")[0] for file in (ROOT / "actors/compat").glob("*.py")} - {"", "cpython"}
     for name in ("torchdata", *("mosaicml-streaming" if module == "streaming" else module for module in modules)):
         major, minor = map(int, (pinned := metadata.version(name)).split(".")[:2])
         assert (pinned in allowed[name], f"{major}.{minor + 1}.0" in allowed[name]) == (True, False), name

@@ -204,3 +204,9 @@ def test_imports_point_one_way(folder, forbidden):
     files = [Path(parent, name) for parent, _, names in os.walk(ROOT / folder, followlinks=True) for name in names]
     pattern = re.compile(rf"^\s*(from|import) ({forbidden})\b", re.MULTILINE)
     assert [file.name for file in files if file.suffix == ".py" and pattern.search(file.read_text())] == []
+
+
+def test_a_library_that_is_installed_apart_gets_its_command(monkeypatch, data_dir):
+    monkeypatch.setattr("feedbench.actors.loaders.find_spec", lambda name: None)
+    with pytest.raises(feedbench.UsageError, match="pip install --no-deps 'mosaicml-streaming"):
+        feedbench.audit(loader="streaming", data_dir=data_dir)

@@ -1,6 +1,7 @@
 """The public loader."""
 
 import os
+import sys
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -156,7 +157,7 @@ class ArrowLoader:
         persistent_workers: bool = True,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: Any = "fork" if sys.platform == "linux" else None,
     ) -> None:
         if storage.is_remote(os.fspath(path)):
             raise UsageError(f"{path} is remote, and ArrowLoader maps local files. Copy it to a disk, or mount it.")

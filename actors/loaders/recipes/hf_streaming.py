@@ -46,8 +46,8 @@ def make(ctx: LoaderContext) -> Any:
     def read(mine: list[ShardRange], seed: int) -> Iterator[Any]:
         stream = stream_of([shards[each.shard] for each in mine], features)
         stream = stream.skip(mine[0].start).take(sum(each.stop - each.start for each in mine))
-        if ctx.shuffle:  # with more than one input shard to a buffer, it sleeps for 5 s at each epoch's end
-            stream = stream.shuffle(seed, buffer_size=ctx.options["shuffle_buffer"], max_buffer_input_shards=1)
+        if ctx.shuffle:
+            stream = stream.shuffle(seed, buffer_size=ctx.options["shuffle_buffer"])
         return stream.with_format("arrow").iter(ctx.batch_size)
 
     def finish(table: Any) -> Any:

@@ -36,7 +36,6 @@ def _download(place: re.Match[str]) -> bytes:
     response = http_backoff(
         "GET",
         url,
-        retry_on_exceptions=OSError,
         retry_on_status_codes=_PASSING_STATUSES,
         headers=build_hf_headers(),
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,

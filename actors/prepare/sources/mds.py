@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, File, FileRange, Rows
 from feedbench.actors.prepare.sources import streams
 
@@ -77,6 +79,8 @@ def _value(encoding: str, data: bytes) -> Any:
     if encoding == "json":
         return json.loads(data)
     if encoding.startswith("ndarray"):
+        if missing := BUILT_IN["streaming"].how_to_install():
+            raise UsageError(missing)
         from streaming.base.format.mds.encodings import mds_decode
 
         return mds_decode(encoding, data)

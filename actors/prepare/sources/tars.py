@@ -25,18 +25,22 @@ class _WholeMember(tarfile.TarInfo):
     """tarfile takes a file that is cut at or in a header for one that ends there."""
 
     @classmethod
-    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
-        if len(buf) < tarfile.BLOCKSIZE:
-            raise EOFError("the tar file ends early")
+    def fromtarfile(cls, tar: Any) -> Any:
+        at = tar.fileobj.tell()
         try:
-            member = super().frombuf(buf, encoding, errors)
+            return super().fromtarfile(tar)
         except tarfile.HeaderError as error:
-            if any(buf):  # all zeros is the proper end
-                raise ValueError(f"the tar file is damaged: {error}") from None
-            raise
-        if member.size > MAX_SAMPLE_BYTES and member.type in _LONG_HEADERS:
+            if type(error).__name__ == "EOFHeaderError":  # a block of zeros, which is the proper end
+                raise
+            if tar.fileobj.tell() < at + tarfile.BLOCKSIZE:
+                raise EOFError("the tar file ends early") from None
+            raise ValueError(f"the tar file is damaged: {error}") from None
+
+    def _proc_member(self, tar: Any) -> Any:
+        """tarfile's place for a subclass to step in."""
+        if self.size > MAX_SAMPLE_BYTES and self.type in _LONG_HEADERS:
             raise ValueError(f"the tar file has a header that is {TOO_LARGE}")
-        return member
+        return super()._proc_member(tar)  # type: ignore[misc]
 
 
 def split(file: File, piece_bytes: int) -> list[FileRange]:
