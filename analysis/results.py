@@ -13,7 +13,7 @@ from feedbench.analysis.report.advice import Advice, Answer, subject_of
 from feedbench.analysis.report.export import frame
 from feedbench.analysis.stats.cells import CellResult, cell_results, never_run
 from feedbench.analysis.stats.choice import Contest, contests, mark_other_work
-from feedbench.analysis.stats.ranking import is_below, is_ranked, rank
+from feedbench.analysis.stats.ranking import is_below, is_ranked, rank, weigh_by_tokens
 from feedbench.analysis.stats.script_changes import script_changes
 from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.analysis.stats.unfinished import missing_trials
@@ -22,12 +22,14 @@ from feedbench.analysis.text import listed
 
 def shuffle_floor(run: RunRecord, dataset: str) -> float:
     """Data in random order needs only a new order in each epoch. The built-in sample's are independent draws."""
-    is_random = run.job.get("stored_shuffled") or (dataset in run.datasets and run.datasets[dataset].built_in_sample)
+    data = run.datasets.get(dataset)
+    is_random = run.job.get("stored_shuffled") or (data and (data.built_in_sample or data.shuffled))
     return 0 if is_random or not run.job["shuffle"] else run.job["min_shuffle_score"]
 
 
 def standings(run: RunRecord, trials: list[TrialSummary]) -> tuple[list[CellResult], list[Contest]]:
     results = cell_results(trials, run.cells, run.repeats)
+    weigh_by_tokens(results)
     mark_other_work(results, transform_is_given=bool(run.job.get("transform") or run.script))
     floors = {cell.dataset: shuffle_floor(run, cell.dataset) for cell in run.cells}
     found = contests(results, floors, by_batch_size=run.command != "tune")
@@ -74,6 +76,12 @@ class Results:
                 of_cells[text][result.cell.loader] = None
         notes += [f"{', '.join(loaders)}: {text}" for text, loaders in of_cells.items()]
         timed = [result for result in self.results if result.rates]
+        if by_tokens := dict.fromkeys(result.cell.dataset for result in timed if result.tokens_each):
+            notes.append(
+                f"The batches of {listed(by_tokens)} differ in padding or length, so they are ranked by real tokens."
+            )
+            if self.run.job["step"].startswith("sleep"):
+                notes.append("sleep:MS takes as long for any batch, where a real step is quicker on a narrower one.")
         if self.run.job.get("cache") == "cold":
             if stayed := [r for r in timed if (r.figures["resident_fraction"] or 0) > 0.1]:
                 most = max(result.figures["resident_fraction"] or 0 for result in stayed)

@@ -22,6 +22,8 @@ def listed(items: Iterable[object], most: int = 5) -> str:
 
 
 def size(number: float) -> str:
+    if number >= 1e12:
+        return f"{number / 1e12:,.1f} TB"
     return f"{number / 1e9:,.1f} GB" if number >= 1e9 else f"{number / 1e6:,.1f} MB"
 
 

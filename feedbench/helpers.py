@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from feedbench.actors.compat import streaming as for_streaming
     from feedbench.actors.contracts.s3 import access as s3_access
     from feedbench.actors.contracts.storage import is_remote, open_stream
+    from feedbench.actors.in_place.opening import shards_in_place
+    from feedbench.actors.loaders import numbering
     from feedbench.actors.loaders.common import ByShard, padded_or_dropped, tar_decoder, unchanged, worker_settings
     from feedbench.actors.loaders.partition import ShardRange
     from feedbench.actors.loaders.standalone import loader_context, wait_for_ranks
@@ -27,6 +29,8 @@ _HOMES = {
         name: f"loaders.common:{name}"
         for name in ("ByShard", "padded_or_dropped", "tar_decoder", "unchanged", "worker_settings")
     },
+    "numbering": "loaders.numbering",
+    "shards_in_place": "in_place.opening:shards_in_place",
     "ShardRange": "loaders.partition:ShardRange",
     **{name: f"loaders.standalone:{name}" for name in ("loader_context", "wait_for_ranks")},
     "set_epoch": "measure.loop:set_epoch",

@@ -76,5 +76,6 @@ def data_dir(tmp_path_factory, tokenizer):
                 formats=FORMATS if name == "pictures" else SHARDED_FORMATS,
                 tokenizer=tokenizer,
                 seq_len=16,
+                shuffle=False,
             )
     return root / "out"

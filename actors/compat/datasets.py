@@ -20,6 +20,26 @@ def parquet_arguments(files: list[str]) -> dict[str, Any]:
     return arguments
 
 
+def stream_of_arrow(files: list[str], cache_dir: str) -> Any:
+    """As load_dataset("arrow", streaming=True), which would tell a server that it was called."""
+    arguments = parquet_arguments(files)
+    builder = compat.private("datasets", "datasets.packaged_modules.arrow.arrow:Arrow")
+    data_files = {"train": arguments.pop("path_or_paths")}
+    return builder(data_files=data_files, cache_dir=cache_dir, **arguments).as_streaming_dataset("train")
+
+
+def mapped_arrow(files: list[str], columns: list[str] | None) -> Any:
+    """As load_from_disk maps them, for any Arrow files. With no fingerprint it would hash them all."""
+    import datasets
+    import pyarrow as pa
+
+    tables = []
+    for source in map(pa.memory_map, files):
+        table = (pa.ipc.open_file if source.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream)(source).read_all()
+        tables.append(table.select(columns or table.schema.names).replace_schema_metadata())
+    return datasets.Dataset(pa.concat_tables(tables, promote_options="default"), fingerprint="in-place")
+
+
 def hub_builder(repo: str, config: str | None, revision: str | None) -> Any:
     import datasets
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedbench.actors import compat
-from feedbench.actors.contracts import s3
+from feedbench.actors.contracts import s3, storage
 from feedbench.actors.contracts.context import LoaderContext
 
 _private = partial(compat.private, "litdata")
@@ -43,6 +43,33 @@ def as_blocks(ctx: LoaderContext) -> tuple[Any, Callable[[list[Any]], Any]]:
     for module in ("litdata.utilities.dataset_utilities", "litdata.streaming.config"):  # for good: workers read it too
         compat.replace("litdata", _private(module), "load_index_file", load_as_blocks)
     return TokensLoader(block), collate
+
+
+def source(path: str, scratch: str, is_compressed: bool = False, block_size: int | None = None) -> dict[str, Any]:
+    """StreamingDataset's arguments. It unpacks local chunks beside them, unless it is told to copy them first."""
+    from litdata.streaming.item_loader import TokensLoader
+
+    is_remote = storage.is_remote(path)
+    return {
+        "input_dir": f"local:{path}" if is_compressed and not is_remote else path,
+        "cache_dir": f"{scratch}/litdata" if is_compressed or is_remote else None,
+        "item_loader": TokensLoader(block_size) if block_size else None,
+        "storage_options": storage_options(path),
+    }
+
+
+def source_of(path: str, ctx: LoaderContext) -> dict[str, Any]:
+    return source(path, ctx.scratch, getattr(ctx.data, "compressed", False), getattr(ctx.data, "block_size", None))
+
+
+def with_ids(base: Any) -> Any:
+    from feedbench.actors.loaders.numbering import with_id
+
+    class Numbered(base):
+        def __getitem__(self, index: Any) -> Any:
+            return with_id(super().__getitem__(index), getattr(index, "index", index))
+
+    return Numbered
 
 
 def storage_options(path: str) -> dict[str, Any] | None:

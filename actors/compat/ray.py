@@ -88,3 +88,33 @@ def start_data_workers(code: Any, count: int) -> None:
     started.append(_private("ray.data._internal.stats:get_or_create_stats_actor")().__ray_ready__.remote())
     ray.data.range(1).materialize()  # which imports its planner here
     ray.get(started)
+
+
+class RowPlaces:
+    """From `include_row_hash` back to a row's place: the hash is splitmix64 of a seed for its file plus its number."""
+
+    def __init__(self, files: list[str], firsts: list[int]) -> None:
+        import numpy as np
+
+        hashes = _private("ray.data._internal.datasource_v2.common.synthesized_columns:_compute_row_hashes")
+        seeds = self._unmixed(np.concatenate([hashes(file.rpartition("://")[2], 0, 1) for file in files]))
+        self._files = seeds.argsort()
+        self._seeds, self._firsts = seeds[self._files], np.array(firsts)
+
+    @staticmethod
+    def _unmixed(keys: Any) -> Any:
+        for shift, factor in (31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1):
+            keys = (keys ^ keys >> shift ^ keys >> 2 * shift) * keys.dtype.type(pow(factor, -1, 1 << 64))
+        return keys
+
+    def __call__(self, hashes: Any) -> Any:
+        """Rows past a file's estimated end get places after all others."""
+        import numpy as np
+
+        keys = self._unmixed(hashes)
+        at = self._seeds.searchsorted(keys, "right") - 1
+        file, row = self._files[at], (keys - self._seeds[at]).astype(np.int64)
+        if row.min() < 0 or row.max() >> 40:
+            raise compat.changed("ray", "the row hash of read_parquet")
+        beyond = self._firsts[file] + row - self._firsts[file + 1]
+        return np.where(beyond < 0, self._firsts[file] + row, self._firsts[-1] + file + len(self._files) * beyond)

@@ -35,6 +35,14 @@ def without_local_lock(base: Any) -> Any:
     return LocalDataset
 
 
+def with_ids(base: Any) -> Any:
+    class Numbered(base):
+        def get_item(self, sample_id: int, retry: int = 7) -> Any:
+            return super().get_item(sample_id, retry) | {"id": int(sample_id)}
+
+    return Numbered
+
+
 def close_connections(dataset: Any) -> None:
     """Or forked workers share the connection that fetched the index, and cache each other's bytes."""
     for stream in dataset.streams:

@@ -8,10 +8,13 @@ from pydantic import BeforeValidator, Field, JsonValue, PlainSerializer, PlainVa
 
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.modality import MODALITIES, ModalityName
+from feedbench.actors.contracts.names import Padding
 from feedbench.actors.contracts.settings import (
     DEFAULT_DATA_DIR,
     DEFAULT_NODE_TIMEOUT,
     DEFAULT_OUTPUT_DIR,
+    IMAGE_FIELD_HELP,
+    LABEL_FIELD_HELP,
     Count,
     Duration,
     Location,
@@ -28,6 +31,7 @@ _EPOCHS = _REPEATS = 3  # of a run that is timed by epochs
 _ALL_BATCH_SIZES = [32, 64, 128]
 _LONGEST_STEP_MS = 3_600_000
 _GRID, _TRIAL, _OWN, _WHERE = "the grid (each takes one or more values)", "each trial", "your own code", "where"
+_SHARDS = "your own shards, read where they lie"
 
 
 class Step(Frozen):
@@ -128,6 +132,10 @@ class Job(TrialSettings):
         OneOrMore[Count] | None, Setting("for each rank (its share of the cores; 4 in an audit)", "N", _GRID)
     ] = None
     ranks: Annotated[OneOrMore[Positive] | None, Setting("DDP ranks (the GPUs of one node, or 1)", "N", _GRID)] = None
+    padding: Annotated[
+        OneOrMore[Padding] | None,
+        Setting("of text: fixed, to --seq-len, or to the batch's longest (fixed)", "P", _GRID),
+    ] = None
     options: Annotated[dict[str, JsonValue], Setting(None)] = Field(default={})
     all: Annotated[
         bool, Setting("every loader and data set, at batch sizes 32, 64 and 128", group=_GRID, tags=("unsaved",))
@@ -144,6 +152,16 @@ class Job(TrialSettings):
         Setting("llm-data-bench's defaults: 3 epochs, 3 repeats, 4 workers", group=_TRIAL, tags=("unsaved", "speed")),
     ] = False
     smoke_test: Annotated[bool, Setting("20 batches, 1 epoch, 1 repeat", group=_TRIAL, tags=("unsaved",))] = False
+    input: Annotated[
+        OneOrMore[Location] | None, Setting("WebDataset, MDS, LitData, Parquet or Arrow shards", "PATH", _SHARDS)
+    ] = None
+    modality: Annotated[ModalityName | None, Setting("(from a first look)", "|".join(MODALITIES), _SHARDS)] = None
+    text_field: Annotated[
+        Location | None, Setting("the field with the text or tokens, such as doc.body", "FIELD", _SHARDS, ("compared",))
+    ] = None
+    label_field: Annotated[Location | None, Setting(LABEL_FIELD_HELP, "FIELD", _SHARDS)] = None
+    image_field: Annotated[Location | None, Setting(IMAGE_FIELD_HELP, "FIELD", _SHARDS, ("compared",))] = None
+    tokenizer: Annotated[Location | None, Setting("for text (gpt2)", "NAME|DIR", _SHARDS, ("compared",))] = None
     samples: Annotated[
         Positive | None, Setting("the size of a loader's own data, where that cannot be seen", "N", _OWN, ("compared",))
     ] = None
@@ -152,6 +170,9 @@ class Job(TrialSettings):
         Setting("take the training loader out of it. Its set-up runs in each trial", '"train.py ARGS"', _OWN),
     ] = None
     transform: Annotated[Function, Setting("in place of the shared one", "file.py:fn", _OWN, ("compared",))] = None
+    collate: Annotated[
+        Function, Setting("makes a batch of a list of transformed samples", "file.py:fn", _OWN, ("compared",))
+    ] = None
     model: Annotated[Function, Setting("{models}, or file.py:fn", "MODEL", _OWN, ("speed",))] = None
     data_dir: Annotated[Location, Setting("prepare's --output-dir", "DIR", _WHERE, ("incidental",))] = DEFAULT_DATA_DIR
     output_dir: Annotated[Location, Setting("for the results", "DIR", _WHERE, ("incidental",))] = DEFAULT_OUTPUT_DIR
@@ -186,6 +207,21 @@ class Job(TrialSettings):
         if values.get("all") is True:
             defaults["batch_size"] = _ALL_BATCH_SIZES
         return defaults | values
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        for name in ("modality", "text_field", "label_field", "image_field", "tokenizer"):
+            if getattr(self, name) and not self.input:
+                raise ValueError(
+                    f"{self.flag(name)} describes the shards in --input. For prepared data, give it to prepare"
+                )
+        if self.input and (self.samples or self.data_dir != DEFAULT_DATA_DIR):
+            raise ValueError(f"give --input or {'--samples' if self.samples else '--data-dir'}, not both")
+        if self.input and len({*(self.dataset or ()), *filter(None, [self.modality])}) > 1:
+            raise ValueError("the shards in --input are one data set, of one modality")
+        if self.padding and (self.collate or self.transform):
+            raise ValueError("--padding is the shared transform's. Your own --collate or --transform does its own")
+        return self
 
     def for_command(self, command: Command) -> Self:
         """With its defaults settled. `epochs` is then None for windows, and `repeats` where the budget deals them."""

@@ -1,7 +1,8 @@
 """A prepared data set's description of itself."""
 
 import os
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal, Self
 
 import orjson
 from pydantic import Field, ValidationError
@@ -49,6 +50,8 @@ class Manifest(Frozen):
     num_classes: int | None = None
     seq_len: int | None = None
     tokenizer: TokenizerInfo | None = None
+    shuffled: bool = False  # by prepare
+    chat_rendering: Literal["template", "plain"] | None = None  # where the source held conversations
 
     @property
     def kind(self) -> Modality:
@@ -57,6 +60,11 @@ class Manifest(Frozen):
     @property
     def samples(self) -> int:
         return sum(self.shard_samples)
+
+    @property
+    def is_in_random_order(self) -> bool:
+        """The built-in sample's are independent draws."""
+        return self.shuffled or self.built_in_sample
 
     @property
     def entries(self) -> set[str]:
@@ -73,6 +81,7 @@ class Prepared(Frozen):
 
     folder: str
     manifest: Manifest
+    is_in_place: ClassVar[bool] = False
 
     @property
     def tokenizer_file(self) -> str:
@@ -88,25 +97,44 @@ class Prepared(Frozen):
 
     def shards(self, format: str) -> list[str]:
         """The shard files of a format, in stored order."""
-        names = sorted(name for name in self.manifest.files if name.startswith(f"{format}/shard"))
-        return [f"{self.folder}/{name}" for name in names]
+        return [f"{self.folder}/{name}" for name in self._shard_names(format)]
+
+    def _shard_names(self, format: str) -> list[str]:
+        return sorted(name for name in self.manifest.files if name.startswith(f"{format}/shard"))
+
+    def files_of(self, formats: Collection[str]) -> list[str]:
+        return [f"{self.folder}/{name}" for name in self.manifest.files if entry_of(name) in formats]
+
+    @property
+    def a_file(self) -> str:
+        """Which a node must be able to see."""
+        return f"{self.folder}/{MANIFEST_FILE}"
+
+    @property
+    def columns(self) -> list[str] | None:
+        """Of a table, those to read. None is all."""
+        return None
+
+    def format_of(self, *formats: Format) -> Format:
+        """The one to read, for a loader that can read several."""
+        return formats[0]
 
     def bytes_of(self, format: str) -> int:
         return sum(size for name, size in self.manifest.files.items() if entry_of(name) == format)
 
-    def for_ranks(self) -> "Prepared":
+    def for_ranks(self) -> Self:
         """Without the checksums and the single pictures of `files`, of which there may be millions."""
         files = {name: size for name, size in self.manifest.files.items() if name.count("/") < 2}
         return self._with(files=files, checksums={})
 
-    def first_shards(self, format: str, count: int) -> "Prepared":
+    def first_shards(self, format: str, count: int) -> Self:
         """As if the data set ended there, for a reader of that format."""
-        later = {shard.removeprefix(f"{self.folder}/") for shard in self.shards(format)[count:]}
+        later = set(self._shard_names(format)[count:])
         files = {name: size for name, size in self.manifest.files.items() if name not in later}
         return self._with(files=files, shard_samples=self.manifest.shard_samples[:count])
 
-    def _with(self, **changes: Any) -> "Prepared":
-        return Prepared(folder=self.folder, manifest=self.manifest.model_copy(update=changes))
+    def _with(self, **changes: Any) -> Self:
+        return self.model_copy(update={"manifest": self.manifest.model_copy(update=changes)})
 
 
 def open_prepared(folder: str) -> Prepared | None:
@@ -123,7 +151,9 @@ def open_prepared(folder: str) -> Prepared | None:
         raise UsageError(f"{location} is damaged, or feedbench did not write it. Choose another folder.") from error
 
 
-def require_prepared(location: str | os.PathLike[str]) -> Prepared:
+def require_prepared(location: str | os.PathLike[str] | Prepared) -> Prepared:
+    if isinstance(location, Prepared):
+        return location
     if not (data := open_prepared(folder := storage.absolute(location))):
         raise UsageError(f"{folder} holds no prepared data set. Give a folder such as data-output/text.")
     return data

@@ -12,12 +12,12 @@ class SampleField:
 
 _FILE_NAMES = ("file_name", "filepath", "filename", "file_path", "image_path")
 FIELDS = {
-    "text": SampleField(("text", "txt", "caption"), "txt"),
+    "text": SampleField(("text", "txt", "caption", "messages", "conversations", "conversation"), "txt"),
     "tokens": SampleField(("tokens", "input_ids", "npy"), "npy"),
     "image": SampleField(
-        ("image", "jpg", "jpeg", "png", "webp", "img", "gif", "bmp", "tif", "tiff", *_FILE_NAMES), "jpg"
+        ("image", "jpg", "jpeg", "png", "webp", "img", "gif", "bmp", "tif", "tiff", "images", *_FILE_NAMES), "jpg"
     ),
-    "label": SampleField(("label", "cls", "class", "labels"), "cls"),
+    "label": SampleField(("label", "cls", "class", "labels", "fine_label"), "cls"),
 }
 
 

@@ -14,3 +14,4 @@ RECIPE_RESIZES = ("RandomResizedCrop", "Resize")
 RECIPE_MOVES = ("RandomHorizontalFlip", "RandomVerticalFlip", "CenterCrop", "RandomCrop")
 RECIPE_CONVERSIONS = ("ToTensor", "ToImage", "PILToTensor", "ToDtype", "ConvertImageDtype", "ToPureTensor")
 RECIPE_STEPS = (*RECIPE_RESIZES, *RECIPE_MOVES, *RECIPE_CONVERSIONS, "Normalize")
+Padding = Literal["fixed", "longest"]

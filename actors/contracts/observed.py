@@ -14,6 +14,14 @@ UNBOUNDED_SECONDS = 20
 Fingerprints = dict[str, Array]  # by field, a number for each sample
 
 
+class Tokens(Frozen):
+    """In those of an epoch's batches that were counted."""
+
+    samples: int
+    real: int
+    positions: int  # with the padding
+
+
 class Delivered(Frozen):
     """Which samples one rank got in one pass over its loader."""
 

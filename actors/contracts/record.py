@@ -13,10 +13,11 @@ from feedbench.actors.contracts.arrays import Array
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.declaration import Declaration
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.job import Step
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.names import TINY_MODEL
-from feedbench.actors.contracts.observed import Delivered, Help, Inside, Memory, Reread, Resume, Setup, Stage
+from feedbench.actors.contracts.observed import Delivered, Help, Inside, Memory, Reread, Resume, Setup, Stage, Tokens
 from feedbench.actors.contracts.packing import packed
 from feedbench.actors.contracts.script import ScriptLoader
 from feedbench.actors.contracts.trial import Cell, Probe, TrialSpec, trial_name
@@ -92,6 +93,7 @@ class RankEpoch(Delivered):
     usage: Usage | None = None
     inside: Inside | None = None
     memory: Memory | None = None
+    tokens: Tokens | None = None
 
 
 class ShardCount(Frozen):
@@ -157,6 +159,8 @@ class TrialRecord(Frozen):
     data_bytes: int | None = None
     remote: bool = False  # the data is on an object store
     own_data: bool
+    in_place: bool = False
+    samples_are_estimated: bool = False  # of shards in place, from their sizes
     step: Step
     model: str | None = None
     shuffle: bool
@@ -192,11 +196,13 @@ class TrialRecord(Frozen):
             seconds=seconds,
             samples=spec.samples,
             samples_are_known=spec.samples_are_known,
-            stored_shuffled=spec.stored_shuffled or bool(spec.data and spec.data.manifest.built_in_sample),
+            stored_shuffled=spec.stored_shuffled or bool(spec.data and spec.data.manifest.is_in_random_order),
             whole_samples=spec.whole_samples,
             data_bytes=spec.data_bytes,
             remote=bool(spec.data and storage.is_remote(spec.data.folder)),
             own_data=spec.data is None,
+            in_place=isinstance(spec.data, InPlace),
+            samples_are_estimated=isinstance(spec.data, InPlace) and not spec.data.counted,
             step=spec.step,
             model=spec.model.label if spec.model else None,
             shuffle=spec.shuffle,
@@ -212,10 +218,17 @@ class DatasetInfo(Frozen):
     shards: int
     built_in_sample: bool
     seq_len: int | None = None
+    shuffled: bool = False  # by prepare
+    chat_rendering: str | None = None
+    in_place: dict[str, Any] | None = None  # its `format`, `fields`, whether it was `counted`, and its `sharding`
 
     @classmethod
-    def of(cls, data: Prepared) -> "DatasetInfo":
-        facts = data.manifest.model_dump(include={"fingerprint", "built_in_sample", "seq_len"})
+    def of(cls, data: Prepared, sharding: dict[str, Any] | None = None) -> "DatasetInfo":
+        facts = data.manifest.model_dump(
+            include={"fingerprint", "built_in_sample", "seq_len", "shuffled", "chat_rendering"}
+        )
+        if data.is_in_place:
+            facts["in_place"] = data.model_dump(include={"format", "fields", "counted"}) | {"sharding": sharding}
         return cls(folder=data.folder, samples=data.manifest.samples, shards=len(data.manifest.shard_samples), **facts)
 
 

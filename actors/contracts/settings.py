@@ -16,6 +16,7 @@ from feedbench.actors.contracts.errors import UsageError
 T = TypeVar("T")
 DEFAULT_DATA_DIR, DEFAULT_OUTPUT_DIR = "data-output", "results/raw"
 DEFAULT_NODE_TIMEOUT = 900
+LABEL_FIELD_HELP, IMAGE_FIELD_HELP = "the field with an image's class, or none", "the field with the image"
 _LARGEST_NUMBER = 10**15  # far past any data set, and safe in the 64-bit arithmetic on ids
 
 

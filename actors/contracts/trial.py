@@ -57,6 +57,7 @@ class TrialSpec(TrialSettings):
     model: Reference | None = None
     needs_real_batch: bool = False  # to warm the model, where we cannot make up a batch of the right shape
     transform: Reference | None = None
+    collate: Reference | None = None
     decode: bool = True
     max_seconds: float | None = None  # of an epoch, or of all of a quick audit
     cache: Literal["auto", "warm", "cold"] | None = None  # type: ignore[assignment]  # an audit leaves it alone

@@ -54,9 +54,11 @@ class LoaderSpec:
     options: type[Frozen]
     search: dict[str, list[Any]]  # what `tune` tries unless the job says otherwise
     libraries: dict[str, str]  # the modules that it imports, by the distributions whose versions a run records
+    also_in_place: tuple[Format, ...] = ()  # other formats of a user's shards that it reads
     needs_ray: bool = False
     splits_by_shard: bool = False  # a reader with less than a shard of its own wastes work, or idles
     local_only: bool = False
+    prepared_only: bool = False
     copies_first: bool = False  # all of the data, while it is built
     misreads: tuple[str, ...] = ()  # what its library takes for syntax in a path
     misreads_remote: tuple[str, ...] = ()  # and in a URI too
@@ -72,6 +74,10 @@ class LoaderSpec:
         if not self.installed_apart or all(map(find_spec, self.libraries.values())):
             return None
         return f"{', '.join(self.libraries)} is not installed. Run: pip install --no-deps '{self.installed_apart}'"
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        return self.format, *self.also_in_place
 
     def misread_in(self, folder: str) -> str | None:
         marks = self.misreads + self.misreads_remote if "://" in folder else self.misreads
@@ -113,9 +119,18 @@ BUILT_IN = {
         splits_by_shard=True,
     ),
     "hf": LoaderSpec(
-        "hf_streaming", "parquet", BufferOptions, _PREFETCH | _BUFFER, _DATASETS, splits_by_shard=True, misreads=("::",)
+        "hf_streaming",
+        "parquet",
+        BufferOptions,
+        _PREFETCH | _BUFFER,
+        _DATASETS,
+        ("arrow",),
+        splits_by_shard=True,
+        misreads=("::",),
     ),
-    "hf-map": LoaderSpec("hf_map", "parquet", TorchOptions, _PREFETCH, _DATASETS, copies_first=True, misreads=("::",)),
+    "hf-map": LoaderSpec(
+        "hf_map", "parquet", TorchOptions, _PREFETCH, _DATASETS, ("arrow",), copies_first=True, misreads=("::",)
+    ),
     "litdata": LoaderSpec(
         "lit_data",
         "litdata",
@@ -126,8 +141,8 @@ BUILT_IN = {
         uses_botocore=False,
         misreads_remote=_URL_MARKS,
     ),
-    "arrow": LoaderSpec("arrow", "arrow", TorchOptions, _PREFETCH, {}, local_only=True),
-    "torch": LoaderSpec("plain_torch", "files", TorchOptions, _PREFETCH, {}, local_only=True),
+    "arrow": LoaderSpec("arrow", "arrow", TorchOptions, _PREFETCH, {}, local_only=True, prepared_only=True),
+    "torch": LoaderSpec("plain_torch", "files", TorchOptions, _PREFETCH, {}, local_only=True, prepared_only=True),
 }
 LOADER_LIBRARIES = {name: module for spec in BUILT_IN.values() for name, module in spec.libraries.items()}
 DEFAULT_LOADERS = ("webdataset", "streaming", "ray")

@@ -15,13 +15,15 @@ import torch.distributed as dist
 
 from feedbench.actors.contracts.context import LoaderContext
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.contracts.manifest import require_prepared
+from feedbench.actors.contracts.in_place import InPlace
+from feedbench.actors.contracts.manifest import Prepared, require_prepared
+from feedbench.actors.modalities.as_stored import AsStored
 from feedbench.actors.modalities.pipeline import Pipeline
 from feedbench.actors.runtime.process_group import share
 
 
 def loader_context(
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | Prepared,
     pipeline: Pipeline,
     *,
     batch_size: int,
@@ -35,6 +37,8 @@ def loader_context(
     """Call it on every rank, after your own `init_process_group`. Under a launcher that has none, it makes one."""
     if not isinstance(pipeline, Pipeline):
         raise UsageError("loader_context takes transforms.own(function) or transforms.shared(data) as its pipeline.")
+    if isinstance(data, InPlace):
+        pipeline = AsStored(pipeline, data, is_numbered=True)
     if torch_threads:
         torch.set_num_threads(torch_threads)
         if arrow := sys.modules.get("pyarrow"):  # each worker would have a pool as large as the machine

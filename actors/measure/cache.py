@@ -11,7 +11,6 @@ import psutil
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext
-from feedbench.actors.contracts.manifest import entry_of
 from feedbench.actors.metrics import page_cache
 from feedbench.actors.metrics.family import family
 from feedbench.actors.probe.opened_files import MOST_LISTED, OpenedFiles, is_data
@@ -124,4 +123,4 @@ def _prepared_files(ctx: LoaderContext) -> list[str]:
         return files
     if "files" in ctx.formats_read:
         files = [f"{folder}/{name}" for folder, _, names in os.walk(data.path("files")) for name in names]
-    return files + [f"{data.folder}/{name}" for name in data.manifest.files if entry_of(name) in ctx.formats_read]
+    return files + data.files_of(ctx.formats_read)

@@ -71,7 +71,7 @@ class Loop:
         endless = math.inf if max_batches or (after_step and stopped_by and not self.samples) else 0
         delivered = batches = 0
         with step.epoch(), probe.epoch(loader):
-            log = probe.ids
+            log, tokens = probe.ids, probe.tokens
             started, marks = time.time(), [mark()]
             if number is not None:
                 set_epoch(loader, number)
@@ -87,6 +87,8 @@ class Loop:
                 counters[SAMPLES] += size
                 if probe.looks_at_contents:
                     probe.look_at(batch, size)
+                if batches >= tokens.next_batch:
+                    tokens.add(batch, size, batches)
                 # For the live figures only. A GPU's marks cannot be read yet, so there it is the host's wait.
                 counters[WAITED_MICROSECONDS] += int(1e6 * ((arrived if on_host else now()) - asked))
                 if take_step:

@@ -23,6 +23,7 @@ from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext
 from feedbench.actors.contracts.declaration import declaration_of
+from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.observed import Stopped
 from feedbench.actors.contracts.record import WARM_UP_SHARE, RankEpoch, RankRecord, Work
@@ -38,6 +39,8 @@ from feedbench.actors.metrics import page_cache
 from feedbench.actors.metrics.downloads import Downloads
 from feedbench.actors.metrics.host import TrialProcesses
 from feedbench.actors.metrics.memory import heap_bytes
+from feedbench.actors.modalities.as_stored import AsStored
+from feedbench.actors.modalities.batching import with_batching
 from feedbench.actors.modalities.pipeline import IdsOnly, Pipeline, UserPipeline, columns_of, rows_of
 from feedbench.actors.probe import generators
 from feedbench.actors.probe.callers import package_of
@@ -80,13 +83,18 @@ def run_rank(start: Start, counters: Any, answer: Callable[[Callable[[], Any]], 
 
 
 def pipeline_for(spec: TrialSpec) -> Pipeline:
+    pipeline: Pipeline
     if spec.transform:
-        return UserPipeline(spec.transform)
-    if not spec.data:
+        pipeline = UserPipeline(spec.transform)
+    elif not spec.data:
         return Pipeline()
-    if not spec.decode:
-        return IdsOnly("label" in spec.data.manifest.kind.fields)
-    return modalities.shared_pipeline(spec.data, spec.seq_len)
+    elif spec.decode:
+        pipeline = modalities.shared_pipeline(spec.data, spec.seq_len)
+    else:
+        pipeline = IdsOnly("label" in spec.data.manifest.kind.fields)
+    if not isinstance(pipeline, IdsOnly):
+        pipeline = with_batching(pipeline, spec.options.get("padding"), spec.collate)
+    return AsStored(pipeline, spec.data, spec.cell.is_built_in) if isinstance(spec.data, InPlace) else pipeline
 
 
 class Rank:
@@ -127,7 +135,7 @@ class Rank:
             device=device,
             options=dict(spec.options),
             transform=pipeline.transform if spec.data else spec.transform.load() if spec.transform else unchanged,
-            collate=pipeline.collate,
+            collate=spec.collate.load() if spec.collate and not spec.data else pipeline.collate,
             share=process_group.share,
             scratch=tempfile.gettempdir(),
             pipeline=pipeline,
@@ -364,7 +372,7 @@ def _time_transform(data: Prepared | None, pipeline: Pipeline) -> float | None:
     """Seconds for one sample, from some that lie in memory. Timing it within the loop would slow the loop."""
     if data and data.manifest.kind.is_packed and not isinstance(pipeline, UserPipeline):
         return 0  # they are stored as the model takes them
-    if not data or "parquet" not in data.manifest.formats:
+    if not data or data.is_in_place or "parquet" not in data.manifest.formats:
         return None
     import pyarrow.parquet as pq
 

@@ -35,9 +35,19 @@ def resized_crop(data: bytes, box: Box | None = None) -> torch.Tensor:
     return interpolate(_crop(data, box), (SIDE, SIDE), mode="bilinear", antialias=True)[0]
 
 
-def _crop(data: bytes, box: Box | None = None) -> torch.Tensor:
-    top, left, high, wide = box or random_box(*decode.size_of(data))
-    pixels = decode.decode(data, rows=top + high)
+def _decoded(image: Any) -> np.ndarray:
+    """What a library has decoded by itself: a PIL image, or pixels with the channels first or last."""
+    if hasattr(image, "convert"):
+        return np.array(image.convert("RGB"))
+    pixels = np.atleast_3d(np.asarray(image))
+    pixels = pixels.transpose(1, 2, 0) if pixels.shape[0] <= 4 < pixels.shape[2] else pixels
+    return pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., [0, 0, 0]]
+
+
+def _crop(data: Any, box: Box | None = None) -> torch.Tensor:
+    pixels = None if isinstance(data, bytes) else _decoded(data)
+    top, left, high, wide = box or random_box(*(decode.size_of(data) if pixels is None else pixels.shape[:2]))
+    pixels = decode.decode(data, rows=top + high) if pixels is None else pixels
     crop = np.ascontiguousarray(pixels[None, top : top + high, left : left + wide])
     return torch.from_numpy(crop.transpose(0, 3, 1, 2))
 

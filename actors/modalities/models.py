@@ -63,7 +63,7 @@ class Gpt2(nn.Module):
         return max(int(0.9 * memory) - self._FIXED_BYTES, 1 << 30) // self._bytes_per_token
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        tokens = _field(batch, "input_ids").long()
+        tokens = _field(batch, "input_ids").long() % self.body.config.vocab_size  # of shards whose tokenizer is unknown
         targets = tokens.masked_fill(~batch["attention_mask"].bool(), _IGNORED) if "attention_mask" in batch else tokens
         rows = max(1, self.tokens_kept(tokens.device) // tokens.shape[1])
         # The backward pass begins with the part that came last, so that one is kept, and is a whole part.

@@ -25,7 +25,7 @@ class Pipeline:
     def collate(self, samples: list[Any]) -> Any:
         from torch.utils.data import default_collate
 
-        if self.fields and type(samples[0]) is dict and samples[0].keys() == self.fields:
+        if self.fields and type(samples[0]) is dict and samples[0].keys() <= self.fields:
             # Stacking in NumPy is several times as fast as making a tensor of each sample first.
             return self.tensors({name: np.array([sample[name] for sample in samples]) for name in samples[0]})
         return default_collate(samples)
@@ -44,9 +44,38 @@ class Pipeline:
     def tensors(self, arrays: Columns) -> dict[str, Any]:
         return {name: as_tensor(values) for name, values in arrays.items()}
 
+    def block(self, columns: Columns) -> Columns:
+        """Like `arrays`, for rows that will be cut into other batches. `from_block` finishes each of those."""
+        return self.arrays(columns)
+
+    def from_block(self, arrays: Columns) -> Any:
+        return self.tensors(arrays)
+
     def example(self, size: int) -> Any:
         """A made-up batch of the right shape, to warm a model with."""
         raise NotImplementedError
+
+
+class Wrapping(Pipeline):
+    """Does what another does, but for the steps that it overrides."""
+
+    def __init__(self, inner: Pipeline) -> None:
+        self.inner = inner
+
+    def transform(self, sample: Sample) -> dict[str, Any]:
+        return self.inner.transform(sample)
+
+    def collate(self, samples: list[Any]) -> Any:
+        return self.inner.collate(samples)
+
+    def arrays(self, columns: Columns) -> Columns:
+        return self.inner.arrays(columns)
+
+    def tensors(self, arrays: Columns) -> dict[str, Any]:
+        return self.inner.tensors(arrays)
+
+    def example(self, size: int) -> Any:
+        return self.inner.example(size)
 
 
 class IdsOnly(Pipeline):
@@ -91,14 +120,26 @@ def rows_of(columns: Columns) -> list[dict[str, Any]]:
 
 
 def columns_of(table: Any) -> Columns:
-    """An Arrow table as NumPy arrays for its numbers and lists for its text and bytes."""
-    columns = {}
-    for name, column in zip(table.schema.names, table.columns, strict=True):
-        if name == "tokens":
-            columns[name] = column.combine_chunks().flatten().to_numpy().reshape(len(table), -1)
-        else:
-            columns[name] = column.to_numpy() if name in ("id", "label") else column.to_pylist()
-    return columns
+    """An Arrow table as NumPy arrays for its numbers, and lists for all else."""
+    return dict(zip(table.schema.names, map(_values_of, table.columns), strict=True))
+
+
+def _values_of(column: Any) -> Any:
+    from pyarrow import types
+
+    if types.is_integer(column.type) and not column.null_count:
+        return column.to_numpy()
+    inner = getattr(column.type, "value_type", None)
+    if inner is None or not types.is_integer(inner) or types.is_dictionary(column.type) or column.null_count:
+        return column.to_pylist()
+    rows = column.combine_chunks()
+    rows = getattr(rows, "storage", rows)
+    flat = rows.flatten().to_numpy(zero_copy_only=False)
+    if types.is_fixed_size_list(rows.type):
+        return flat.reshape(len(rows), -1)
+    lengths = np.diff(rows.offsets.to_numpy())
+    is_even = len(rows) and (lengths == lengths[0]).all()
+    return flat.reshape(len(rows), lengths[0]) if is_even else np.split(flat, lengths.cumsum()[:-1])
 
 
 def _stacked(samples: list[dict[str, Any]]) -> Columns:

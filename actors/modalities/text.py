@@ -21,17 +21,18 @@ def load(location: str) -> tuple[Tokenizer, BytePairs]:
 class TextPipeline(Pipeline):
     fields = frozenset({"id", "input_ids", "attention_mask"})
 
-    def __init__(self, tokenizer_file: str, pad_token: int, seq_len: int) -> None:
+    def __init__(self, tokenizer_file: str, pad_token: int, seq_len: int, adds_special: bool = True) -> None:
+        """A chat template has put the special tokens in already."""
         self._file, self._pad_token, self.seq_len = tokenizer_file, pad_token, seq_len
         self._tokenizer, self._byte_pairs = load(tokenizer_file)
-        self._special = self._tokenizer.num_special_tokens_to_add(False)
+        self._special = self._tokenizer.num_special_tokens_to_add(False) if adds_special else 0
         added = self._tokenizer.get_added_tokens_decoder().values()
         # How far back from its end a cut can change a text's words: by splitting <|endoftext|>, or 'll.
         self._reach = max([4, *(len(token.content) for token in added)])
         self._chars = 4 * seq_len + 2 * self._reach
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TextPipeline, (self._file, self._pad_token, self.seq_len)
+        return TextPipeline, (self._file, self._pad_token, self.seq_len, bool(self._special))
 
     def encode(self, text: str) -> list[int]:
         """The first seq_len tokens of a text, found from as short a beginning of it as settles them."""
@@ -85,4 +86,5 @@ class TextPipeline(Pipeline):
 
 def pipeline(data: Prepared, seq_len: int) -> TextPipeline:
     assert data.manifest.tokenizer
-    return TextPipeline(data.tokenizer_file, data.manifest.tokenizer.end_of_text, seq_len)
+    adds_special = data.manifest.chat_rendering != "template"
+    return TextPipeline(data.tokenizer_file, data.manifest.tokenizer.end_of_text, seq_len, adds_special)

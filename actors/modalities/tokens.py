@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.modalities.pipeline import Columns, Pipeline, Sample
 
@@ -24,6 +25,32 @@ class TokensPipeline(Pipeline):
         return self.collate([self.transform({"id": 0, "tokens": np.arange(self._seq_len) % 100})] * size)
 
 
-def pipeline(data: Prepared, seq_len: int) -> TokensPipeline:
-    assert data.manifest.tokenizer and data.manifest.seq_len
-    return TokensPipeline(data.manifest.tokenizer.token_type, data.manifest.seq_len)
+class PaddedTokens(Pipeline):
+    """For shards whose documents were tokenised and not packed. A batch has an `attention_mask` too."""
+
+    fields = frozenset({"id", "input_ids", "attention_mask"})
+
+    def __init__(self, seq_len: int) -> None:
+        self._seq_len = seq_len
+
+    def transform(self, sample: Sample) -> dict[str, Any]:
+        tokens, input_ids = sample["tokens"][: self._seq_len], np.zeros(self._seq_len, np.int64)
+        input_ids[: len(tokens)] = tokens
+        return {
+            "id": int(sample["id"]),
+            "input_ids": input_ids,
+            "attention_mask": np.arange(self._seq_len) < len(tokens),
+        }
+
+    def example(self, size: int) -> Any:
+        return self.collate([self.transform({"id": 0, "tokens": np.arange(self._seq_len) % 100})] * size)
+
+
+def pipeline(data: Prepared, seq_len: int) -> Pipeline:
+    if not data.manifest.seq_len:
+        return PaddedTokens(seq_len)
+    token_type = (
+        data.token_type if isinstance(data, InPlace) else data.manifest.tokenizer and data.manifest.tokenizer.token_type
+    )
+    assert isinstance(token_type, str)
+    return TokensPipeline(token_type, data.manifest.seq_len)

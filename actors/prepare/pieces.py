@@ -1,19 +1,27 @@
 """The unit of reading: a part of the input that one task turns into samples."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 from feedbench.actors.contracts.modality import FIELDS, MODALITIES, Modality, ModalityName
+from feedbench.actors.modalities.values import is_like_a_label
 
 MAX_SAMPLE_BYTES = 128 << 20
 TOO_LARGE = f"larger than the limit of {MAX_SAMPLE_BYTES >> 20} MiB for one sample"
+NO_LABEL, LABEL_BY_FOLDER = "none", re.compile(r"folder(?::([1-9]\d?))?")  # as --label-field
+FOLDER = "\0"  # a row's key for the folder that it lies in, and the first letter of a label that is such a folder
 
 
 class BadSample(Exception):
     """One sample cannot be used. The message is the cause; whoever catches it knows the place."""
+
+
+class NoImage(BadSample):
+    """In an archive of class folders, this is a file of another kind, and no sample."""
 
 
 # Where in its file a row stands: a line, a row's or a member's name, or nothing for a whole file.
@@ -33,6 +41,9 @@ class FieldSpec:
 
     modality: ModalityName
     text_field: str = "text"
+    label_field: str | None = None
+    image_field: str | None = None
+    reads_all: bool = False
 
     @property
     def kind(self) -> Modality:
@@ -42,15 +53,30 @@ class FieldSpec:
     def names(self) -> dict[str, tuple[str, ...]]:
         """For each field of a sample, the names that sources give it, best first."""
         names = {field: FIELDS[field].aliases for field in self.kind.source_fields}
-        return names | {"text": (self.text_field,)} if "text" in names and self.text_field != "text" else names
+        given = {"text": self.text_field != "text" and self.text_field, "image": self.image_field}
+        given["label"] = not self.ignores_label_fields and self.label_field
+        return {field: (name,) if isinstance(name := given.get(field), str) else each for field, each in names.items()}
+
+    @property
+    def ignores_label_fields(self) -> bool:
+        return bool(LABEL_BY_FOLDER.fullmatch(self.label_field or "")) or self.label_field == NO_LABEL
 
     def columns(self, present: list[str]) -> list[str]:
         """The columns worth reading. Where none fits, all of them, so that the error can name them."""
-        known = {plain(name) for names in self.names.values() for name in names}
-        required = self.names["text"] if "text" in self.kind.fields else known
-        if not any(plain(name) in map(plain, required) for name in present):
+        found = {
+            field: [name for name in present if plain(name) in _tops(names)] for field, names in self.names.items()
+        }
+        required = [
+            field for field in found if field != "label" or (self.label_field and not self.ignores_label_fields)
+        ]
+        if self.reads_all or not (any if self.kind.is_packed else all)(found[field] for field in required):
             return present
-        return [name for name in present if plain(name) in known]
+        known = {name for names in found.values() for name in names} | ({"tools"} if "text" in found else set())
+        return [name for name in present if name in known or ("label" in found and is_like_a_label(name))]
+
+
+def _tops(names: tuple[str, ...]) -> set[str]:
+    return {plain(top) for name in names for top in (name, name.partition(".")[0])}
 
 
 def plain(name: str) -> str:

@@ -4,6 +4,7 @@ import errno
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -11,22 +12,39 @@ from typing import Any
 import numpy as np
 
 from feedbench.actors.contracts import storage
-from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, plain
-from feedbench.actors.prepare.sources import streams, web
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.modalities.chat import Chat
+from feedbench.actors.modalities.values import (
+    ABSENT,
+    dig,
+    is_chat,
+    is_like_a_label,
+    is_text,
+    leaves,
+    looks_like_image,
+    token_type_of,
+    unwrapped_image,
+)
+from feedbench.actors.prepare.pieces import (
+    FOLDER,
+    MAX_SAMPLE_BYTES,
+    NO_LABEL,
+    TOO_LARGE,
+    BadSample,
+    FieldSpec,
+    NoImage,
+    plain,
+)
+from feedbench.actors.prepare.sources import streams, web, zips
 
-_ABSENT = object()
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _WHOLE_NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|-?\d\.\d+[eE]\+0?\d")  # the second is how numpy.savetxt writes them
-
-
-class ClassName(str):
-    """A folder's name. It is a name even where it is made of digits."""
 
 
 def read_file(path: str) -> bytes:
     """Only a file that is absent or too large is a bad sample. After any other failure it may well be sound."""
     try:
-        remote = storage.is_remote(path)
+        remote = storage.is_remote(path) or zips.is_member(path)
         with streams.open_raw(path) if remote else open(path, "rb", buffering=0) as file:
             size = getattr(file, "size", None) if remote else os.fstat(file.fileno()).st_size
             if (size or 0) > MAX_SAMPLE_BYTES:
@@ -62,20 +80,23 @@ def beside(source: str, name: str) -> str:
 class Fields:
     """Each method is named for the field of a row that it returns, or raises BadSample with the cause."""
 
-    def __init__(self, wanted: FieldSpec) -> None:
-        self._names = wanted.names
+    def __init__(self, wanted: FieldSpec, chat: Chat | None = None) -> None:
+        self._wanted, self._names, self._chat = wanted, wanted.names, chat or Chat()
+        self.chat_fields, self.label_fields = set[str](), set[str]()  # that were read
 
     def _find(self, row: Mapping[str, Any], field: str) -> tuple[str, Any]:
         names = self._names[field]
         for name in names:
-            value = row.get(name, _ABSENT)
-            if value is _ABSENT:
-                value = next((row[key] for key in row if plain(key) == plain(name)), _ABSENT)
+            value = row.get(name, ABSENT)
+            if value is ABSENT:
+                value = next((row[key] for key in row if plain(key) == plain(name)), ABSENT)
+            if value is ABSENT and "." in name:
+                value = dig(row, name)
             if isinstance(value, BadSample):
                 raise BadSample(f"its field {name!r} {value}")
-            if value is not _ABSENT:
+            if value is not ABSENT:
                 return name, value
-        return names[0], _ABSENT
+        return names[0], ABSENT
 
     def text(self, row: Mapping[str, Any], source: str = "") -> bytes:
         name, value = self._find(row, "text")
@@ -84,23 +105,52 @@ class Fields:
                 data = value.encode()
             elif isinstance(value, bytes):
                 data = value.decode().encode()
-            elif value is _ABSENT:
-                raise BadSample(f"no field {name!r}. Its fields are {_listed(row)}; choose one with --text-field")
+            elif is_chat(value):
+                self.chat_fields.add(name)
+                data = self._chat.render(value, row.get("tools")).encode()
+            elif value is ABSENT:
+                raise BadSample(f"no field {name!r}. Its fields are {_listed(row)}{self._where_text_is(row)}")
             else:
-                raise BadSample(f"its field {name!r} is {_described(value)}, not text")
+                inside = self._where_text_is({name: value}) if isinstance(value, Mapping) else ""
+                raise BadSample(f"its field {name!r} is {_described(value)}, not text{inside}")
         except UnicodeError as error:
             raise BadSample(f"its field {name!r} is not valid Unicode at character {error.args[2] + 1}") from None
+        except ValueError as error:
+            raise BadSample(f"its field {name!r} {error}") from None
         if len(data) > MAX_SAMPLE_BYTES:
             raise BadSample(f"its text is {TOO_LARGE}")
         return data
 
+    def _where_text_is(self, row: Mapping[str, Any]) -> str:
+        """Only what would work."""
+        values, has_images = dict(leaves(row)), "image" in self._names
+        values.pop(FOLDER, None)
+        if not has_images and any(looks_like_image(unwrapped_image(value)) for value in values.values()):
+            return ". It holds an image: use --modality images"
+        texts = [name for name, value in values.items() if is_text(value) and name not in self._names.get("image", ())]
+        if texts:
+            texts.sort(key=lambda name: -len(str(values[name])))
+            return (
+                f". Text is in {', '.join(map(repr, texts[:10]))}: give one, as in --text-field {shlex.quote(texts[0])}"
+            )
+        if values.keys() & {"tokens", "input_ids"} and not self._wanted.kind.is_packed:
+            return ". It holds tokens: use --modality tokens"
+        return ". None of them holds text"
+
     def tokens(self, row: Mapping[str, Any], vocab_size: int) -> np.ndarray | None:
         """The row's own tokens, where it has those and no text."""
-        if self._find(row, "text")[1] is not _ABSENT:
+        name, value = self._find(row, "text")
+        if value is ABSENT or (is_chat(value) and self._wanted.text_field == "text"):
+            name, value = self._find(row, "tokens")
+        elif isinstance(value, bytes):
+            if name not in self._names["tokens"] and (self._wanted.text_field == "text" or b"\0" not in value):
+                return None
+        elif not isinstance(value, list | np.ndarray) or is_chat(value):
             return None
-        name, value = self._find(row, "tokens")
-        if value is _ABSENT:
+        if value is ABSENT:
             return None
+        if isinstance(value, bytes) and not len(value) % 2:
+            value = np.frombuffer(value, token_type_of(value))
         tokens = np.asarray(value, object if isinstance(value, list) and set(map(type, value)) - {int} else None)
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise BadSample(f"its field {name!r} is not a list of token ids")
@@ -112,16 +162,20 @@ class Fields:
         from feedbench.actors.modalities import decode
 
         name, value = self._find(row, "image")
-        if isinstance(value, Mapping):  # how Hugging Face stores an image
-            value = value.get("bytes") or value.get("path")
+        if isinstance(value := unwrapped_image(value), list):
+            raise BadSample(f"its field {name!r} is a list of {len(value)} images, where a sample has one")
         if isinstance(value, str):
             if storage.is_remote(value):
                 raise BadSample(f"its field {name!r} is a URL. Download the images first")
             if "\0" in value:
                 raise BadSample(f"its field {name!r} is not a file's name")
             value = read_file(beside(source, value))
-        if value is _ABSENT:
-            raise BadSample(f"no field 'image' or 'file_name'. Its fields are {_listed(row)}")
+        if value is ABSENT:
+            found = [path for path, each in leaves(row) if looks_like_image(unwrapped_image(each))]
+            advice = f". An image is in {found[0]!r}: give --image-field {shlex.quote(found[0])}" if found else ""
+            named = repr(name) if self._wanted.image_field else "'image' or 'file_name'"
+            kind = NoImage if FOLDER in row and not found else BadSample
+            raise kind(f"no field {named}. Its fields are {_listed(row)}{advice}")
         if not isinstance(value, bytes):
             raise BadSample(f"its field {name!r} is {_described(value)}, not an image")
         if len(value) > MAX_SAMPLE_BYTES:
@@ -133,12 +187,13 @@ class Fields:
         return value
 
     def label(self, row: Mapping[str, Any]) -> int | str:
-        """A number, or a class's name. Data without labels is all of class 0."""
-        name, value = self._find(row, "label")
-        if value is _ABSENT:
-            return 0
-        if isinstance(value, ClassName):
-            return value.encode(errors="replace").decode()
+        """A number or a class's name. Or else its folder, whose class only all the folders together can tell."""
+        name = self.label_field(row)
+        if name is None:
+            folder = "" if self._wanted.label_field == NO_LABEL else row.get(FOLDER, "")
+            return FOLDER + folder.encode(errors="replace").decode()
+        self.label_fields.add(name)
+        value = dig(row, name)
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
         if _WHOLE_NUMBER.fullmatch(text := text.strip()) and (number := Decimal(text)) == int(number):
             return int(number)
@@ -146,9 +201,22 @@ class Fields:
             raise BadSample(f"its field {name!r} is {_described(value)}, not a class's number or name")
         return text.encode(errors="replace").decode()
 
+    def label_field(self, row: Mapping[str, Any]) -> str | None:
+        if self._wanted.ignores_label_fields:
+            return None
+        name, value = self._find(row, "label")
+        if value is not ABSENT:
+            return next((key for key in (name, *row) if key in row and plain(key) == plain(name)), name)
+        if self._wanted.label_field:
+            raise BadSample(f"no field {name!r}. Its fields are {_listed(row)}")
+        found = [key for key, each in leaves(row) if is_like_a_label(key) and isinstance(each, int | str | bytes)]
+        if len(found) > 1:
+            raise UsageError(f"the label may be {' or '.join(map(repr, found))}. Choose one with --label-field")
+        return next(iter(found), None)
+
 
 def _listed(row: Mapping[str, Any]) -> str:
-    return ", ".join(map(repr, list(row)[:30])) or "none"
+    return ", ".join(repr(name) for name in list(row)[:30] if name != FOLDER) or "none"
 
 
 def _described(value: Any) -> str:

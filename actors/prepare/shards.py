@@ -1,7 +1,9 @@
 """The second pass: each shard is written in every format at once."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,9 @@ from feedbench.actors.contracts.checksums import FileSum, sum_file
 from feedbench.actors.contracts.names import Format
 from feedbench.actors.prepare.arrays import from_numbers, to_numbers
 from feedbench.actors.prepare.formats import WRITERS
+
+SHUFFLED_BYTES = 64 << 20  # of a shard at a time
+_BATCH_BYTES = 4 << 20
 
 
 class SpoolSlice(NamedTuple):
@@ -38,14 +43,16 @@ class Writing:
     folder: str
     formats: list[Format]
     seq_len: int | None
-    classes: list[str] | None
+    numbers: dict[str, int]  # by the label in the spool, where that is not the number itself
     shards: int
+    seed: int | None = None  # to shuffle a shard's samples with
 
 
 @dataclass(frozen=True)
 class Written:
     indexes: dict[Format, Any]  # what each format's index needs to know of the shard
     files: dict[str, FileSum]  # by path below the data set's folder
+    label_counts: dict[int, int]
 
 
 def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> Written:
@@ -55,24 +62,30 @@ def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writin
         writers = {
             name: WRITERS[name](folder / name, shard.index, shard.samples, writing.shards) for name in writing.formats
         }
+        labels = Counter[int]()
         for batch in _samples(shard, batches, writing):
+            labels.update(to_numbers(batch["label"]).tolist() if "label" in batch.schema.names else ())
             for writer in writers.values():
                 writer.write(batch)
         indexes = {name: writer.close() for name, writer in writers.items()}
         # Read back from the page cache: hashing while writing would take a call for each field of each sample.
         files = {str(path.relative_to(folder)): sum_file(str(path)) for each in writers.values() for path in each.files}
-        return Written(indexes, files)
+        return Written(indexes, files, labels)
 
 
 def spooled_batches(cuts: list[SpoolSlice]) -> Iterator[pa.RecordBatch]:
+    @lru_cache(64)
+    def spool(location: str) -> Any:
+        if storage.is_remote(location):
+            return pa.ipc.open_file(storage.filesystem(location).open(location, cache_type="none"))
+        return pa.ipc.open_file(pa.memory_map(location))
+
+    touched = 0
     for cut in cuts:
-        remote = storage.is_remote(cut.spool)
-        with (
-            storage.filesystem(cut.spool).open(cut.spool, cache_type="none")
-            if remote
-            else pa.memory_map(cut.spool) as file
-        ):
-            yield pa.ipc.open_file(file).get_batch(cut.batch).slice(cut.start, cut.stop - cut.start)
+        yield (batch := spool(cut.spool).get_batch(cut.batch).slice(cut.start, cut.stop - cut.start))
+        if (touched := touched + batch.nbytes) > 4 * _BATCH_BYTES:  # which counts as our memory while it is mapped
+            spool.cache_clear()
+            touched = 0
 
 
 def _packed(runs: Iterator[pa.RecordBatch], seq_len: int) -> Iterator[pa.RecordBatch]:
@@ -95,11 +108,28 @@ def _rows_of(tokens: np.ndarray, seq_len: int) -> pa.RecordBatch:
     return pa.record_batch({"tokens": pa.FixedSizeListArray.from_arrays(from_numbers(tokens), seq_len)})
 
 
+def _shuffled(batches: Iterator[pa.RecordBatch], rng: np.random.Generator) -> Iterator[pa.RecordBatch]:
+    while True:
+        held, size = [], 0
+        while size < SHUFFLED_BYTES and (batch := next(batches, None)):
+            held.append(batch)
+            size += batch.nbytes
+        if not held:
+            return
+        whole = pa.concat_batches(held)
+        del held
+        order, rows = rng.permutation(len(whole)), max(len(whole) * _BATCH_BYTES // max(size, 1), 1)
+        for start in range(0, len(whole), rows):
+            yield whole.take(from_numbers(order[start : start + rows]))
+
+
 def _samples(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> Iterator[pa.RecordBatch]:
     """The shard's samples with their ids, in the types that every format stores."""
-    numbers = {name: number for number, name in enumerate(writing.classes or ())}
-    next_id = shard.first_id
-    for batch in _packed(batches, writing.seq_len) if writing.seq_len else batches:
+    numbers, next_id = writing.numbers, shard.first_id
+    batches = _packed(batches, writing.seq_len) if writing.seq_len else batches
+    if writing.seed is not None:
+        batches = _shuffled(batches, np.random.default_rng([writing.seed, shard.index]))
+    for batch in batches:
         columns = {"id": from_numbers(np.arange(next_id, next_id + len(batch)))}
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if name == "label":

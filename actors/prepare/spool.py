@@ -6,9 +6,10 @@ A spool counts in units: samples, or for the tokens modality single tokens, whic
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,16 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.manifest import TokenizerInfo
 from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.modalities.chat import Chat
 from feedbench.actors.prepare.arrays import from_bytes, from_numbers
-from feedbench.actors.prepare.pieces import BadSample, FieldSpec, FileRange, Place, ReadTask
+from feedbench.actors.prepare.pieces import TOO_LARGE, BadSample, FieldSpec, FileRange, NoImage, Place, ReadTask
 from feedbench.actors.prepare.rows import Fields
+from feedbench.actors.prepare.sources import json_array
 from feedbench.actors.prepare.sources.streams import cause_of
 from feedbench.actors.prepare.sources.tables import read_arrow, read_parquet
 
 _LONG_DOCUMENT_CHARS = 1 << 20
+_MOST_OTHER_FILES, _LOOKED_AHEAD = 10_000, 100
 _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\w)")
 
 
@@ -36,6 +40,9 @@ class ReadConfig:
     skip_bad: bool
     tokenizer: TokenizerInfo | None
     tokenizer_json: bytes | None
+    chat: Chat | None = None
+    batch_bytes: int = 1 << 30  # the most of a spool's batch
+    strays: frozenset[str] = frozenset()  # the labels of pictures that lie in no class's folder
     threads: bool = False  # whether there are too few pieces to keep the cores busy otherwise
 
 
@@ -46,11 +53,14 @@ class Bad:
     cause: str
     units_before: int
     whole_file: bool = False  # reading failed, so skipping would lose sound samples, or an unknown number
+    no_image: bool = False
+    has_sound_neighbours: bool = True  # or else skipping would seem to leave nothing
 
     def at(self, part: FileRange, lines_before: int) -> str | None:
         if not isinstance(self.place, int):
             return self.place
         unit = "row" if part.reader in (read_parquet, read_arrow) or part.extra is not None else "line"
+        unit = "item" if part.reader is json_array.read else unit
         return f"{unit} {lines_before + self.place}"
 
     def message(self, part: FileRange, lines_before: int) -> str:
@@ -62,6 +72,8 @@ class Bad:
         if self.whole_file:
             names_its_file = self.cause.startswith("cannot read ")
             return UsageError(f"{self.cause.rstrip('.')}." if names_its_file else f"cannot read {message}")
+        if not self.has_sound_neighbours:
+            return UsageError(message)
         return UsageError(f"{message}\nMend it, or pass --on-bad-sample skip to list such samples and go on.")
 
 
@@ -74,14 +86,18 @@ class SpoolStats:
     ended: int | None = None  # of the last
     bad: list[Bad] = field(default_factory=list)
     first_use: dict[str, int] = field(default_factory=dict)  # of each label, in units
+    label_counts: dict[str, int] = field(default_factory=dict)
     named_labels: bool = False
+    label_fields: set[str] = field(default_factory=set)
+    chat_fields: set[str] = field(default_factory=set)
 
     @property
     def units(self) -> int:
         return sum(self.batch_units)
 
-    def note_label(self, label: int | str, unit: int) -> None:
-        self.first_use.setdefault(str(label), unit)
+    def note_label(self, label: int | str, unit: int, times: int = 1) -> None:
+        self.first_use.setdefault(key := str(label), unit)
+        self.label_counts[key] = self.label_counts.get(key, 0) + times
         self.named_labels |= isinstance(label, str)
 
 
@@ -91,8 +107,8 @@ class _Samples:
     batch_bytes = 4 << 20
 
     def __init__(self, reading: ReadConfig, spooled: SpoolStats) -> None:
-        self._fields = Fields(reading.wanted)
-        self._spooled = spooled
+        self.fields = Fields(reading.wanted, reading.chat)
+        self._spooled, self._strays = spooled, reading.strays
         self._names = list(reading.wanted.names)
         self._rows: list[Any] = []
         self.held_bytes = 0
@@ -100,14 +116,15 @@ class _Samples:
         self.schema = pa.schema(
             {name: pa.string() if name in ("text", "label") else pa.binary() for name in self._names}
         )
-        self._readers = [self._label if name == "label" else getattr(self._fields, name) for name in self._names]
-
-    def _label(self, row: Mapping[str, Any], source: str) -> bytes:
-        self._spooled.note_label(label := self._fields.label(row), self.units)
-        return str(label).encode()
+        self._readers = [getattr(self.fields, name) for name in self._names if name != "label"]
 
     def add(self, row: Mapping[str, Any], source: str) -> None:
         sample = [read(row, source) for read in self._readers]
+        if len(sample) < len(self._names):
+            if (label := self.fields.label(row)) in self._strays:
+                return
+            self._spooled.note_label(label, self.units)
+            sample.append(str(label).encode())
         self._rows.append(sample)
         self.held_bytes += sum(map(len, sample)) + 64
         self.units += 1
@@ -129,7 +146,7 @@ class _Tokens:
         os.environ["TOKENIZERS_PARALLELISM"] = str(reading.threads).lower()
         self._info = reading.tokenizer
         self._tokenizer, self._byte_pairs = _load(reading.tokenizer_json)
-        self._fields = Fields(reading.wanted)
+        self.fields = Fields(reading.wanted, reading.chat)
         self._documents: list[str | np.ndarray] = []
         self._type = np.dtype(self._info.token_type)
         self.held_bytes = 0
@@ -137,8 +154,8 @@ class _Tokens:
         self.schema = pa.schema({"tokens": pa.from_numpy_dtype(self._type)})
 
     def add(self, row: Mapping[str, Any], source: str) -> None:
-        tokens = self._fields.tokens(row, self._info.vocab_size)
-        document = self._fields.text(row).decode() if tokens is None else tokens
+        tokens = self.fields.tokens(row, self._info.vocab_size)
+        document = self.fields.text(row).decode() if tokens is None else tokens
         self._documents.append(document)
         self.held_bytes += len(document) + 16
 
@@ -198,11 +215,26 @@ def _rows(piece: ReadTask, wanted: FieldSpec) -> Iterator[tuple[int, Place, Mapp
             return
 
 
+def _collector(reading: ReadConfig, spooled: SpoolStats) -> _Samples | _Tokens:
+    return _Tokens(reading) if reading.wanted.kind.is_packed else _Samples(reading, spooled)
+
+
+def _has_a_sound_one(rows: Iterator[tuple[int, Place, Any]], piece: ReadTask, reading: ReadConfig) -> bool:
+    collector = _collector(reading, SpoolStats())
+    for index, _, row in islice(rows, _LOOKED_AHEAD):
+        if not isinstance(row, Exception):
+            with suppress(BadSample, UsageError):
+                collector.add(row, piece[index].path)
+                return True
+    return False
+
+
 def checked_batches(
     piece: ReadTask, reading: ReadConfig, spooled: SpoolStats, most_units: int | None = None
 ) -> Iterator[pa.RecordBatch]:
     """A piece's samples, until a bad one stops it or there are enough. All else that is found goes into `spooled`."""
-    collector = _Tokens(reading) if reading.wanted.kind.is_packed else _Samples(reading, spooled)
+    collector = _collector(reading, spooled)
+    batch_bytes = min(collector.batch_bytes, reading.batch_bytes)
 
     def flush() -> Iterator[pa.RecordBatch]:
         if batch := collector.take():
@@ -210,7 +242,8 @@ def checked_batches(
             spooled.bytes += batch.get_total_buffer_size()
             yield batch
 
-    for index, place, row in _rows(piece, reading.wanted):
+    rows = _rows(piece, reading.wanted)
+    for index, place, row in rows:
         try:
             if isinstance(row, Exception):
                 raise row
@@ -219,14 +252,19 @@ def checked_batches(
             whole_file = isinstance(error, UsageError)
             if most_units:  # whether it lies within the limit hangs on an exact count
                 yield from flush()
-            spooled.bad.append(Bad(index, _storable(place), _storable(str(error)), collector.units, whole_file))
-            if whole_file or not reading.skip_bad:
+            spooled.bad.append(bad := Bad(index, _storable(place), _storable(str(error)), collector.units, whole_file))
+            bad.no_image = isinstance(error, NoImage) and len(spooled.bad) <= _MOST_OTHER_FILES
+            if whole_file or not (reading.skip_bad or bad.no_image):
+                is_the_first = not (collector.units or collector.held_bytes or piece[index].start)
+                if is_the_first and not whole_file and TOO_LARGE not in bad.cause:  # which may have no end
+                    bad.has_sound_neighbours = _has_a_sound_one(rows, piece, reading)
                 break
-        if collector.held_bytes >= collector.batch_bytes:
+        if collector.held_bytes >= batch_bytes:
             yield from flush()
         if most_units and collector.units >= most_units:
             break
     yield from flush()
+    spooled.label_fields, spooled.chat_fields = collector.fields.label_fields, collector.fields.chat_fields
     spooled.lines, spooled.began, spooled.ended = [part.lines for part in piece], piece[0].began, piece[-1].ended
 
 

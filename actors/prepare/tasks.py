@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
@@ -40,7 +41,7 @@ def read_piece(work: str, name: str, piece: ReadTask, reading: ReadConfig, most_
         _SPOOLED,
         lambda: spool_piece(piece, reading, spool_path(work, name), most_units),
         # A failure may be the network's, so it is never remembered.
-        lambda spooled: not any(bad.whole_file or not reading.skip_bad for bad in spooled.bad),
+        lambda spooled: not any(bad.whole_file or not (reading.skip_bad or bad.no_image) for bad in spooled.bad),
     )
 
 
@@ -54,7 +55,9 @@ def make_shard_of_files(work: str, shard: Shard, writing: Writing, files: ReadTa
     def batches() -> Iterator[pa.RecordBatch]:
         yield from checked_batches(files, reading, spooled := SpoolStats())
         for bad in spooled.bad:
-            raise bad.error(files[bad.part])
+            raise replace(bad, has_sound_neighbours=writing.shards > 1 or bad.has_sound_neighbours).error(
+                files[bad.part]
+            )
 
     return _write_once(work, shard, batches(), writing)
 

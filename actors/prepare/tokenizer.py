@@ -10,6 +10,7 @@ from pathlib import Path
 
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.manifest import TokenizerInfo
+from feedbench.actors.modalities.chat import TEMPLATE_FILE
 
 DEFAULT_TOKENIZER = "gpt2"
 _PLAIN_CONFIG = b'{"tokenizer_class": "PreTrainedTokenizerFast"}'
@@ -41,6 +42,8 @@ def save_tokenizer(name: str, folder: Path) -> None:
         (folder / "tokenizer.json").write_bytes(file.read_bytes())
         config = file.with_name("tokenizer_config.json")
         (folder / config.name).write_bytes(config.read_bytes() if config.exists() else _PLAIN_CONFIG)
+        if (template := file.with_name(TEMPLATE_FILE)).exists():
+            (folder / TEMPLATE_FILE).write_bytes(template.read_bytes())
         return
     if name.startswith(("/", ".", "~")) and not Path(name).expanduser().exists():
         raise UsageError(f"--tokenizer {name}: no such file or folder.")

@@ -19,6 +19,7 @@ from feedbench.actors.probe.fingerprints import Budget, FingerprintLog
 from feedbench.actors.probe.reachable import epoch_counters
 from feedbench.actors.probe.setup import length_of, setup_of, under_subsets
 from feedbench.actors.probe.stand_ins import AFTER_AN_ERROR, AS_ASKED, REPLACED
+from feedbench.actors.probe.tokens import TokenCount
 
 # The share of the time that fingerprints may take, and the seconds in advance.
 _TIMED_BUDGET, _WATCHED_BUDGET = (0.003, 0.01), (0.004, 0.03)
@@ -51,7 +52,7 @@ class Probe:
         self.ids, self._contents, self._bytes = IdLog(self.id_key), FingerprintLog(), list[int]()
         share, advance = _WATCHED_BUDGET if self._is_watching else _TIMED_BUDGET
         self._loader, self._budget = loader, Budget(share, 0 if self.was_cut else advance)
-        self.looks_at_contents = True
+        self.looks_at_contents, self.tokens = True, TokenCount()
 
     @contextmanager
     def epoch(self, loader: Any) -> Iterator[None]:
@@ -113,6 +114,7 @@ class Probe:
         """The fields of the epoch's record."""
         sizes = np.array(self.ids.sizes, np.int32)
         found: dict[str, Any] = {"sizes": sizes, "ids": self.ids.ids(), "contents": self._contents.columns()}
+        found["tokens"] = self.tokens.fields()
         handed = self._source(len(sizes), drained)
         if handed:
             found |= self._from_the_dataloader(handed, sizes, found["ids"] is not None)

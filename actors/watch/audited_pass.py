@@ -56,6 +56,8 @@ class AuditedPass:
             probe.ids.sizes.append(size := size_of(batch))
         if probe.looks_at_contents:
             probe.look_at(batch, size)
+        if len(self._workers) >= probe.tokens.next_batch:
+            probe.tokens.add(batch, size, len(self._workers))
         self._workers.append(probe.watch.last)
         self.samples += size
         return size

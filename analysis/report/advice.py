@@ -85,8 +85,8 @@ class Answer:
         contest, winner = self._contest, self.winner
         if self.unmeasured:
             yield f"No recommendation yet: {listed(self.unmeasured, 3)} must be measured first"
-            if fastest := max(contest.eligible, key=lambda each: each.rate, default=None):
-                yield f"So far the fastest is {self._named(fastest)}: {fastest.rate:,.0f} samples/s"
+            if fastest := max(contest.eligible, key=lambda each: each.speed, default=None):
+                yield f"So far the fastest is {self._named(fastest)}: {fastest.speed_in_words}"
             return
         if not winner:
             yield (
@@ -153,7 +153,9 @@ class Answer:
         return f"{words}: --time-budget {math.ceil((times * spent + 30) / 60)}m --resume"
 
     def _use(self, winner: CellResult) -> str:
-        text = f"Use {self._named(winner)}{'' if self.sure else ' for now'}: {winner.rate:,.0f} samples/s"
+        text = f"Use {self._named(winner)}{'' if self.sure else ' for now'}: {winner.speed_in_words}"
+        if winner.tokens_each:
+            text += f" with {winner.figures['padding_pct']:.1f}% padding"
         if seconds := winner.figures["epoch_seconds"]:
             text += f", an epoch in {duration(seconds)}"
         diagnosis, busy = winner.diagnosis, winner.figures["accelerator_util_pct"]
@@ -167,21 +169,26 @@ class Answer:
     def _against_the_rest(self, winner: CellResult) -> Iterator[str]:
         contest = self._contest
         rivals = [each for each in contest.eligible if each is not winner]
-        fastest, shows_most = contest.eligible[0], max(rivals, key=lambda each: each.rate, default=None)
+        fastest, shows_most = contest.eligible[0], max(rivals, key=lambda each: each.speed, default=None)
         if fastest is not winner:
             text = f"Round for round it is within 3% of the fastest, {self._named(fastest)}"
             if (cost := saving(winner, fastest)) in ("cpu_seconds_per_sample", "memory_gb"):
                 share = 1 - (winner.figures[str(cost)] or 0) / (fastest.figures[str(cost)] or 1)
                 text += f", and takes {share:.0%} less {'memory' if cost == 'memory_gb' else 'CPU time'}"
-            yield text + (", and has fewer workers" if cost == "num_workers" else "")
-        elif shows_most and shows_most.rate > winner.rate:
+            pads_less = (
+                winner.tokens_each and (winner.figures["padding_pct"] or 0) < (fastest.figures["padding_pct"] or 0) - 1
+            )
+            yield text + (
+                ", and pads less" if pads_less else ", and has fewer workers" if cost == "num_workers" else ""
+            )
+        elif shows_most and shows_most.speed > winner.speed:
             yield f"The median of {self._named(shows_most)} is higher, but round for round it is the slower"
         elif rivals:
             yield f"Round for round that is {contest.ratio(winner, rivals[0]):.2f}x the next, {self._named(rivals[0])}"
         if "unsettled" in winner.marks:
             yield "Its rate had not settled within its windows, so check it with --epochs 1"
         if winner.is_ours and (other := best_other_than_ours(contest)):
-            yield f"The best other loader is {self._named(other)}: {other.rate:,.0f} samples/s"
+            yield f"The best other loader is {self._named(other)}: {other.speed_in_words}"
         if self._run.command == "tune":
             tried = len(contest.cells) + sum(each.trials != [] for each in self._left_out)
             space = [
@@ -229,12 +236,12 @@ class Answer:
             )
 
     def _below_the_floor(self) -> Iterator[str]:
-        contest, least = self._contest, 1.03 * self.winner.rate if self.winner else 0
+        contest, least = self._contest, 1.03 * self.winner.speed if self.winner else 0
         barred = [r for r in contest.cells if is_sound(r.findings) and is_below(r.shuffle_score, contest.floor)]
-        if (best := max(barred, key=lambda each: each.rate, default=None)) and best.rate > least:
+        if (best := max(barred, key=lambda each: each.speed, default=None)) and best.speed > least:
             score = math.floor(100 * (best.shuffle_score or 0)) / 100
             yield (
-                f"At {best.rate:,.0f} samples/s, {self._named(best)} is {'faster' if self.winner else 'the fastest'}, "
+                f"At {best.speed_in_words}, {self._named(best)} is {'faster' if self.winner else 'the fastest'}, "
                 f"but its shuffle score of {score:.2f} is below the floor of {contest.floor:g}"
             )
             yield (

@@ -7,7 +7,8 @@ from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.script import is_script
 from feedbench.actors.contracts.trial import OWN_DATA, Cell
 
-_OF_DELIVERY = ("samples", "data_dir", "id_key", "shuffle", "drop_last", "seed", "stored_shuffled")
+_OF_SHARDS = ("input", "text_field", "label_field", "image_field", "tokenizer")
+_OF_DELIVERY = ("samples", "data_dir", "id_key", "shuffle", "drop_last", "seed", "stored_shuffled", *_OF_SHARDS)
 
 
 def _with_flags(command: str, job: dict[str, Any]) -> str:

@@ -33,7 +33,8 @@ STYLES = {
 WORDS = ("#", "loader", "data", "bound by", "audit", "")  # the other columns hold numbers
 _WIDTH = 80
 _NAMING = ("loader", "batch", "w")
-_DETAILS = ("start-up", "steady/s", "epoch", "CPU µs", "bound by", "GPU %", "scaling", "unique/s")
+_OF_TOKENS = ("tokens/s", "padding")
+_DETAILS = ("start-up", "steady/s", "epoch", "CPU µs", "bound by", "GPU %", "scaling", "unique/s", *_OF_TOKENS)
 MARKS = {
     "short": "short: the window could not outlast the prefetch queues, so it is not ranked",
     "noisy": "noisy: the repeats vary by more than 10%",
@@ -107,6 +108,7 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
         shown = {"#": place, **shown, "samples/s": figure("samples_per_sec"), "95%": spread}
         if any(result.rates and result.rate < 0.999 * (result.figures["samples_per_sec"] or 0) for result in rows):
             shown["unique/s"] = figure("unique_samples_per_sec")
+        shown |= {"tokens/s": figure("tokens_per_sec"), "padding": figure("padding_pct", ".1%", 0.01)}
         if results.run.job["step"] != "none":
             shown["stall"] = figure("data_stall_pct", ".0%", 0.01)
         shown |= {
@@ -139,7 +141,7 @@ def in_reading_order(results: Results) -> list[CellResult]:
             cell.batch_size,
             "other-work" not in result.marks,
             result.place or float("inf"),
-            -result.rate,
+            -result.speed,
         )
 
     return sorted([*results.results, *results.never_run], key=order)
@@ -184,9 +186,12 @@ def tables(results: Results) -> Iterator[RenderableType]:
     for (dataset, ranks), group in groupby(in_reading_order(results), lambda r: (r.cell.dataset, r.cell.ranks)):
         rows = list(group)
         yield _text(f"\n{'own data' if dataset == OWN_DATA else dataset}, {count(ranks, 'rank')}", "bold")
-        yield _drawn(rows, {k: v for k, v in shown.items() if k not in (*_DETAILS, "data", "ranks")}, marks)
+        later = list(_DETAILS)
+        if any(result.tokens_each for result in rows):
+            later = ["samples/s", "95%", *(name for name in _DETAILS if name not in _OF_TOKENS)]
+        yield _drawn(rows, {k: v for k, v in shown.items() if k not in (*later, "data", "ranks")}, marks)
         timed = [result for result in rows if result.rates and "screened" not in result.marks]
-        details = [name for name in _DETAILS if name in shown and any(shown[name](each) != "-" for each in timed)]
+        details = [name for name in later if name in shown and any(shown[name](each) != "-" for each in timed)]
         for some in filter(None, (details[:5], details[5:])):
             yield ""
             yield _drawn(timed, {name: shown[name] for name in (*_NAMING, *some)}, lambda _: "-")

@@ -21,7 +21,7 @@ FIGURES = (
     *("samples_per_sec", "unique_samples_per_sec", "steady_samples_per_sec", "data_stall_pct", "accelerator_util_pct"),
     *("first_epoch_samples_per_sec", "later_epochs_samples_per_sec", "first_batch_sec", "build_sec", "elapsed_sec"),
     *("cpu_seconds_per_sample", "memory_gb", "gpu_util_pct", "cpu_util_pct", "resident_fraction", "fetched_bytes"),
-    *("epoch_seconds", "startup_sec"),
+    *("epoch_seconds", "startup_sec", "tokens_per_sec", "padding_pct"),
 )
 _NOISY = 0.10  # the repeats' standard deviation over their mean
 
@@ -46,6 +46,7 @@ class CellResult:
     marks: list[str] = field(default_factory=list)
     script: str | None = None  # where it lies, for a built-in loader
     # Set by the ranking.
+    tokens_each: float | None = None  # real tokens in a sample, where it is ranked by those
     place: int | None = None
     tied: bool | None = None
     recommended: bool = False
@@ -54,6 +55,19 @@ class CellResult:
     @property
     def rate(self) -> float:
         return median(self.rates) if self.rates else 0
+
+    @property
+    def worth(self) -> float:
+        """Of a sample, in what it is ranked by."""
+        return self.tokens_each or 1
+
+    @property
+    def speed(self) -> float:
+        return self.rate * self.worth
+
+    @property
+    def speed_in_words(self) -> str:
+        return f"{self.speed:,.0f} {'real tokens' if self.tokens_each else 'samples'}/s"
 
     @property
     def unmade(self) -> dict[str, str]:
@@ -89,6 +103,7 @@ class CellResult:
             "interval": self.interval and list(self.interval),
             "marks": self.marks,
             "place": self.place,
+            "ranked_by": "tokens_per_sec" if self.tokens_each else "samples_per_sec",
             "tied_with_fastest": self.tied,
             "recommended": self.recommended,
             "ours": self.is_ours,
@@ -162,7 +177,9 @@ def never_run(cell: Cell) -> CellResult:
 
 def _slowed(trial: TrialSummary, share: float) -> TrialSummary:
     """An audit does no more work than training, so no epoch is shorter than the audit's."""
-    scales = dict.fromkeys(("samples_per_sec", "unique_samples_per_sec", "accelerator_util_pct"), share)
+    scales = dict.fromkeys(
+        ("samples_per_sec", "unique_samples_per_sec", "accelerator_util_pct", "tokens_per_sec"), share
+    )
     scales |= {"first_epoch_samples_per_sec": share, "epoch_seconds": 1 / share}
     figures = {name: value and value * scales.get(name, 1) for name, value in trial.figures.items()}
     return replace(trial, figures=figures | {"data_stall_pct": 100 - (100 - (figures["data_stall_pct"] or 0)) * share})

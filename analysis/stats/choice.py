@@ -17,6 +17,7 @@ AS_FAST = -math.log(0.97)
 CLOSE_ENOUGH = -math.log(0.95)
 _SURE = 0.97  # above 19 in 20, since the question is asked again after every round
 _LEAST_SAVING = math.log(1.10)
+_MORE_PADDING_POINTS = 5
 _COST_NOISE = 0.05  # of a figure that has no repeats to show its own
 
 COSTS = ("cpu_seconds_per_sample", "memory_gb")
@@ -91,6 +92,9 @@ def _choose(contest: Contest, candidates: list[CellResult]) -> CellResult | None
     """A switch is work too, so among equals the user's own loader stays, and after it their plain files."""
     near = [each for each in candidates if math.log(contest.ratio(candidates[0], each)) <= AS_FAST]
     has_users = any(not each.cell.is_built_in for each in contest.cells)
+    if near and near[0].tokens_each:  # a real step takes longer for padding, even where this run's does not
+        least = min(each.figures["padding_pct"] or 0 for each in near)
+        near = [each for each in near if (each.figures["padding_pct"] or 0) < least + _MORE_PADDING_POINTS]
     near.sort(key=lambda each: (each.cell.is_built_in, has_users and each.cell.loader != PLAIN_LOADER))
     chosen = near[0] if near else None
     for cost in (*COSTS, "num_workers"):
@@ -109,7 +113,12 @@ def _does_the_same_work(users: TrialSummary, built_in: TrialSummary, transform_i
         return True
     shapes = [(sorted(work.shape), "float" in (work.dtype or "")) for work in (users.work, built_in.work)]
     has_no_transform = users.cell.dataset == "tokens"
-    return shapes[0] == shapes[1] and (users.work.used_transform or transform_is_given or has_no_transform)
+    only_pads_otherwise = users.cell.dataset == "text" and all(
+        t.figures.get("tokens_per_sec") for t in (users, built_in)
+    )
+    return (shapes[0] == shapes[1] or only_pads_otherwise) and (
+        users.work.used_transform or transform_is_given or has_no_transform
+    )
 
 
 def _grouped(results: Iterable[CellResult], key: Callable[[CellResult], Hashable]) -> list[list[CellResult]]:
@@ -132,7 +141,9 @@ def contests(results: list[CellResult], floors: dict[str, float], by_batch_size:
     """For each data set, number of ranks and kind of node: the overall contest, then one for each batch size."""
     found = []
     for group in _grouped(filter(is_ranked, results), lambda r: (r.cell.dataset, r.cell.ranks, r.typical.hardware)):
-        belief = posterior([{trial.repeat: trial.rate for trial in each.trials if trial.rate} for each in group])
+        belief = posterior(
+            [{trial.repeat: trial.rate * each.worth for trial in each.trials if trial.rate} for each in group]
+        )
         speeds = dict(zip(map(id, group), belief.means.tolist(), strict=True))
         draws = dict(zip(map(id, group), belief.draws.T, strict=True))
         group.sort(key=lambda each: -speeds[id(each)])

@@ -11,6 +11,7 @@ import numpy as np
 from feedbench.actors.contracts.trial import Cell
 from feedbench.analysis.stats.diagnosis import FED_STALL_PCT
 from feedbench.analysis.stats.ranking import is_below, is_sound
+from feedbench.analysis.stats.tokens import tokens_in_a_sample
 from feedbench.analysis.stats.trials import TrialSummary
 
 _SHARE_SCREENED, _LEAST_SCREENED = 0.35, 10
@@ -74,7 +75,7 @@ def search(
         timed = [number for number, trial in looks.items() if trial.rate]
         mean, doubt = np.zeros(len(cells)), np.ones(len(cells))
         if timed:
-            mean, doubt = _posterior(kernel, timed, [math.log(looks[number].rate or 1) for number in timed])
+            mean, doubt = _posterior(kernel, timed, [math.log(_speed(looks[number])) for number in timed])
         acceptable, _ = _posterior(kernel, list(looks), [float(passes(trial)) for trial in looks.values()])
         cost = _WORKER_PENALTY * np.log2([1 + cell.num_workers for cell in cells])
         return mean - cost - 2 * np.clip(0.7 - acceptable, 0, 1), doubt
@@ -98,6 +99,10 @@ def search(
     if fed := [n for n in ranked if _is_fed(looks[n].figures) and mean[n] > mean[ranked[0]] - 2 * _NOISE]:
         finalists = list(dict.fromkeys([*finalists, min(fed, key=lambda number: cells[number].num_workers)]))
     return [cells[number] for number in finalists]
+
+
+def _speed(trial: TrialSummary) -> float:
+    return (trial.rate or 1) * (tokens_in_a_sample(trial.figures) or 1)
 
 
 def _is_fed(figures: dict[str, float | None]) -> bool:

@@ -22,6 +22,7 @@ from feedbench.analysis.stats.timing import (
     step_quantiles,
     timing,
 )
+from feedbench.analysis.stats.tokens import token_figures
 
 SLOWS_LATER = 1.1
 _LONG_EPOCH = 100  # windows, where nothing tells its length
@@ -72,7 +73,26 @@ class TrialSummary:
         return self.figures.get("samples_per_sec") if unique is None else unique
 
 
+def _without_ends(record: TrialRecord) -> TrialRecord:
+    """Shards that were not counted were read as far as their estimates, which is no whole epoch."""
+
+    def cut(epoch: RankEpoch) -> RankEpoch:
+        return epoch.model_copy(update={"stopped": "window"}) if epoch.stopped == "drained" else epoch
+
+    ranks = [rank.model_copy(update={"epochs": list(map(cut, rank.epochs))}) for rank in record.ranks]
+    return record.model_copy(update={"ranks": ranks})
+
+
+def _samples_for_the_audit(record: TrialRecord) -> int | None:
+    if not record.samples_are_estimated:
+        return record.samples if record.samples_are_known else None
+    ids = [epoch.ids for rank in record.ranks for epoch in rank.epochs if epoch.ids is not None and len(epoch.ids)]
+    return max([record.samples, *(int(each.max()) + 1 for each in ids)]) if record.cell.is_built_in else None
+
+
 def summarise(record: TrialRecord) -> TrialSummary:
+    if record.samples_are_estimated and record.cell.is_built_in:
+        record = _without_ends(record)
     trial = TrialSummary(
         record.cell,
         record.repeat,
@@ -101,9 +121,9 @@ def summarise(record: TrialRecord) -> TrialSummary:
     read_its_own = not record.own_data and not record.cell.is_built_in and bool(work and not work.formats)
     trial.audit = audit(
         record.ranks,
-        record.samples if record.samples_are_known and not read_its_own else None,
-        own_data=record.own_data or read_its_own,
-        otherwise=record.samples if read_its_own else None,
+        None if read_its_own else _samples_for_the_audit(record),
+        own_data=record.own_data or read_its_own or (record.in_place and not record.cell.is_built_in),
+        otherwise=record.samples if read_its_own and not record.samples_are_estimated else None,
         stored_shuffled=record.stored_shuffled and not read_its_own,
         shuffle=record.shuffle,
         batch_size=record.cell.batch_size,
@@ -187,7 +207,7 @@ def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
     epochs = [list(epoch) for epoch in zip(*(rank.epochs for rank in record.ranks), strict=True)]
     measured = [timing(epoch, record.step.in_lockstep) for epoch in epochs]
     scale = record.whole_samples / record.samples if record.whole_samples else 1  # of what is copied first
-    samples = record.whole_samples or trial.audit.samples
+    samples = record.whole_samples or (record.samples if record.samples_are_estimated else trial.audit.samples)
     download = max(rank.download_seconds for rank in record.ranks)
     times = [after_download(measured[0], download), *measured[1:]]
     usages = [[rank.usage for rank in epoch if rank.usage] for epoch in epochs]
@@ -204,6 +224,7 @@ def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
         times[0] = after_download(whole, download * scale)
     counted = _counted(record)
     figures = trial.figures = _speed(times[counted], _unique_share(trial.audit.epochs[counted]))
+    figures |= token_figures((rank for epoch in epochs[counted] for rank in epoch), figures["samples_per_sec"])
     stall, rows = figures["data_stall_pct"], trial.epochs[counted]
     build_seconds = max(rank.build_seconds for rank in record.ranks) * scale
     cpu_seconds = _cpu_seconds(epochs[counted], is_projected)

@@ -17,6 +17,7 @@ from feedbench.analysis.stats.resources import over
 from feedbench.analysis.stats.stages import stage_shares
 from feedbench.analysis.stats.statistics import interval
 from feedbench.analysis.stats.timing import quantiles, ratio
+from feedbench.analysis.stats.tokens import token_figures
 from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.analysis.watch.changes import Change, Changes, Costs
 from feedbench.analysis.watch.delivery import audit_of
@@ -163,6 +164,9 @@ def watched_cell(
     result.verdict, result.findings, result.skipped = audit.verdict, audit.findings, audit.skipped
     result.notes, result.sources, result.shuffle_score = audit.notes, audit.sources, audit.shuffle_score
     result.figures |= _figures(pace, audit, costs, result.is_timed)
+    result.figures |= token_figures(
+        (each.epoch for rank in ranks for each in rank.passes), result.figures["samples_per_sec"]
+    )
     result.interval = interval(result.rates)
     for number, counts in zip(numbers, audit.epochs, strict=True):
         seconds, stall = pace.by_pass.get(number, (None, None))

@@ -33,7 +33,9 @@ def _add_flags(parser: argparse.ArgumentParser, settings: type[Settings], comman
         types, default = list(types_in(field.annotation)), setting.default_for(command, field.default)
         help = str(setting.help).format(loaders=", ".join(BUILT_IN), models=", ".join(MODEL_IMPORTS))
         how: dict[str, Any] = {"action": "store_false" if default else "store_true"}
-        if bool not in types:
+        if bool in types and default is None:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif bool not in types:
             how = {"metavar": setting.metavar, "type": int if int in types else str}
             if default is not None:
                 help += f" ({' '.join(map(str, default)) if list in types else default})"

@@ -9,6 +9,9 @@ from feedbench.actors.contracts.modality import MODALITIES, Modality, ModalityNa
 from feedbench.actors.contracts.names import SHARDED_FORMATS, Format
 from feedbench.actors.contracts.settings import (
     DEFAULT_DATA_DIR,
+    IMAGE_FIELD_HELP,
+    LABEL_FIELD_HELP,
+    Count,
     Location,
     OneOrMore,
     Positive,
@@ -35,10 +38,14 @@ class PrepareJob(Settings):
     output_dir: Annotated[Location, Setting("a folder or an s3:// URI", "DIR", tags=("incidental",))] = DEFAULT_DATA_DIR
     shard_size: Annotated[Positive | None, Setting("the most samples in a shard", "SAMPLES")] = None
     shards: Annotated[Positive | None, Setting("or how many equal shards (64 or more)")] = None
-    limit: Annotated[Positive | None, Setting("take only the first so many", "SAMPLES")] = None
-    text_field: Annotated[str, Setting("the field or column with the text; txt and caption are found too", "NAME")] = (
-        "text"
-    )
+    limit: Annotated[Positive | None, Setting("take only so many", "SAMPLES")] = None
+    shuffle: Annotated[bool | None, Setting("store the samples in random order (labelled images only)")] = None
+    seed: Annotated[Count, Setting("for --shuffle and --limit")] = 0
+    text_field: Annotated[
+        str, Setting("the field with the text, such as doc.body; txt, caption and messages are found too", "FIELD")
+    ] = "text"
+    label_field: Annotated[Location | None, Setting(LABEL_FIELD_HELP + ", or folder:N", "FIELD")] = None
+    image_field: Annotated[Location | None, Setting(IMAGE_FIELD_HELP, "FIELD")] = None
     tokenizer: Annotated[Location | None, Setting("saved beside the data (gpt2)", "NAME|DIR")] = None
     seq_len: Annotated[Positive, Field(ge=2, le=1 << 22), Setting("tokens in a sample of the tokens modality")] = 1024
     on_bad_sample: Annotated[
@@ -57,6 +64,10 @@ class PrepareJob(Settings):
     def _fits_together(self) -> Self:
         if self.shards and self.shard_size:
             raise ValueError("give --shards or --shard-size, not both")
+        if self.label_field and "label" not in self.kind.fields:
+            raise ValueError("--label-field is for --modality images")
+        if self.image_field and "image" not in self.kind.fields:
+            raise ValueError("--image-field is for --modality images or image+text")
         if "files" in self.formats and (
             "image" not in self.kind.fields or "://" in self.output_dir.removeprefix("file://")
         ):

@@ -7,8 +7,12 @@ from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.manifest import Prepared, open_prepared
 from feedbench.actors.contracts.modality import MODALITIES, ModalityName
+from feedbench.actors.contracts.trial import Cell
+from feedbench.analysis.text import size
 from feedbench.orchestrator.config.paths import lasting
 from feedbench.orchestrator.config.prepare_job import DEFAULT_INPUT, has_default_input
+
+_SMALL_SHARD_BYTES, _AMPLE_SHARD_BYTES = 20e6, 50e6
 
 
 @dataclass
@@ -57,4 +61,23 @@ def _missing(job: Job, folder: str, name: str, present: list[ModalityName]) -> s
     return (
         f"{folder} has no prepared {name} data{there}. Run: feedbench prepare --modality {name}{source}{target}\n"
         "If your loader brings its own data, say how many samples with --samples N."
+    )
+
+
+def of_small_shards(data: Prepared, cells: list[Cell]) -> str | None:
+    """From an object store each shard costs a wait, and two libraries wait several times for each."""
+    shards = len(data.manifest.shard_samples)
+    slowed = sorted({cell.loader for cell in cells if cell.loader in ("hf", "ray")})
+    each = data.bytes_of(data.format_of("parquet", "arrow")) / shards
+    if not storage.is_remote(data.folder) or not slowed or each >= _SMALL_SHARD_BYTES:
+        return None
+    fewer = int(each * shards // _AMPLE_SHARD_BYTES)
+    remedy = (
+        f"prepare with --shards {fewer}"
+        if fewer >= 8 and not data.is_in_place
+        else "measure on more data in shards of 50 MB"
+    )
+    return (
+        f"The shards are small for an object store, at {size(each)} each. That can halve the speed of "
+        f"{' and '.join(slowed)}, against shards of 50 MB. For a fair ranking, {remedy}."
     )

@@ -4,12 +4,13 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
@@ -19,7 +20,7 @@ from feedbench.actors.contracts.trial import Cell
 from feedbench.actors.loaders import BUILT_IN, TorchOptions
 from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster.capacity import Capacity
-from feedbench.orchestrator.plan import options, script
+from feedbench.orchestrator.plan import in_place, options, script
 
 DEFAULT_WORKERS = 4
 
@@ -109,7 +110,10 @@ class Grid:
                 continue
             if data and not self._can_read(loader, data):
                 continue
-            for batch_size, (ranks, workers), chosen in product(job.batch_size, shapes, variants[loader]):
+            paddings = self._paddings(loader, dataset)
+            for batch_size, (ranks, workers), chosen, padding in product(
+                job.batch_size, shapes, variants[loader], paddings
+            ):
                 if (
                     self._command == "tune"
                     and not workers
@@ -125,13 +129,24 @@ class Grid:
                 swept = "".join(f"-{key}={shown[key]}" for key, values in axes[loader].items() if len(values) > 1)
                 if not re.fullmatch(r"[\w=.+-]{0,100}", swept, re.ASCII):
                     swept = f"-options{variants[loader].index(chosen)}"
+                swept += f"-padding={padding}" if len(paddings) > 1 or padding == "longest" else ""
                 on_ranks = f"-ranks{ranks}" if ranks > 1 else ""
                 name = f"{slugs[loader]}-{dataset}-bs{batch_size}-w{workers}{swept}{on_ranks}"
                 if name in self.options:  # such as 1 and "1"
                     name = name.replace(swept, f"-options{variants[loader].index(chosen)}")
-                self.options[name] = chosen
+                self.options[name] = chosen | (pads := {"padding": padding} if padding else {})
                 shape = {"batch_size": batch_size, "num_workers": workers, "ranks": ranks}
-                yield Cell(name=name, loader=loader, dataset=dataset, options=shown, **shape)
+                yield Cell(name=name, loader=loader, dataset=dataset, options=shown | pads, **shape)
+
+    def _paddings(self, loader: str, dataset: str) -> Sequence[str | None]:
+        if not self._job.padding or is_script(loader):
+            return [None]
+        pads = {name: _is_padded(name, each) for name, each in self._data.items()}
+        if not any(pads.values()):
+            raise UsageError(
+                f"--padding is for text, and the batches of {', '.join(pads)} are not padded by feedbench."
+            )
+        return self._job.padding if pads[dataset] else [None]
 
     def _wants_files(self, loader: str, dataset: str) -> bool:
         """That format is for images, and is written only on request."""
@@ -145,14 +160,17 @@ class Grid:
         """A loader that the user named must be able to. Others are left out, and a note says why."""
         built_in = BUILT_IN.get(loader)
         try:
-            if built_in and built_in.local_only and storage.is_remote(data.folder):
+            if built_in and isinstance(data, InPlace) and loader not in (fit := in_place.loaders_for(data)):
+                raise UsageError(f"{loader} does not read such shards in place. Use {', '.join(fit)}, or prepare them.")
+            maps_arrow = loader == "hf-map" and data.format_of("parquet", "arrow") == "arrow"
+            if built_in and (built_in.local_only or maps_arrow) and storage.is_remote(data.folder):
                 raise UsageError(
                     f"the {loader} loader reads local files, and {data.folder} is remote. Copy it to a disk."
                 )
             if built_in and (mark := built_in.misread_in(data.folder)):
                 raise UsageError(f"the library of {loader} misreads the {mark!r} in {data.folder}. Rename that folder.")
             if built_in and not data.manifest.built_in_sample:  # the sample gains a format when that is needed
-                data.path(built_in.format)
+                data.path(data.format_of(*built_in.formats))
         except UsageError as error:
             if self._job.loader:
                 raise
@@ -172,7 +190,7 @@ class Grid:
                 f"batch. Lower {to_lower}, or prepare {least:,} or more."
             )
         readers = ranks * max(workers, 1)
-        if loader in BUILT_IN and BUILT_IN[loader].splits_by_shard and shards < readers:
+        if loader in BUILT_IN and BUILT_IN[loader].splits_by_shard and shards < readers and not data.is_in_place:
             self._note(
                 f"{data.manifest.modality} has {count(shards, 'shard')} for {readers} readers ({count(ranks, 'rank')} "
                 f"x {count(workers, 'worker')}). Loaders that split by shard then leave workers idle or read a shard "
@@ -183,6 +201,11 @@ class Grid:
                 f"{data.manifest.modality} has too few batches of {batch_size} to keep {readers} workers busy. "
                 f"That takes {readers * batch_size:,} samples."
             )
+
+
+def _is_padded(name: str, data: Prepared | None) -> bool:
+    fields = MODALITIES[name].fields if name in MODALITIES else ()
+    return "text" in fields or bool("tokens" in fields and data and not data.manifest.seq_len)
 
 
 def _idle_without_workers(loader: str, chosen: dict[str, Any], first: dict[str, Any]) -> bool:

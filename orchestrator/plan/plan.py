@@ -10,6 +10,7 @@ from typing import Any
 from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.job import Command, Job, Step, TrialSettings, label_of
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
@@ -22,11 +23,12 @@ from feedbench.actors.contracts.trial import OWN_DATA, Cell, TrialSpec
 from feedbench.actors.loaders import BUILT_IN, DEFAULT_LOADERS
 from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster.capacity import Capacity
-from feedbench.orchestrator.plan import datasets, references, script
+from feedbench.orchestrator.plan import datasets, in_place, references, script
 from feedbench.orchestrator.plan.grid import Grid
 from feedbench.orchestrator.plan.pace import pace
 
 _COPIED_BYTES, _COPIED_BYTES_FOR_A_READER = 256 << 20, 64 << 20
+_COPIED_SHARDS = 500
 
 
 class Plan:
@@ -39,6 +41,7 @@ class Plan:
         capacity: Capacity,
         own_samples: int | None = None,
         script_loader: ScriptLoader | None = None,
+        shards: InPlace | None = None,
     ) -> None:
         """`own_samples` says that the loaders were seen to bring their own data, and of about what size, or 0."""
         job = job.for_command(command)
@@ -46,16 +49,21 @@ class Plan:
         self.script, self.script_loader = script.words_of(job.script) if job.script else [], script_loader
         self.own_samples = job.samples or own_samples
         self.job, self.command, self.capacity = job, command, capacity
+        self.in_place = shards
+        self.sharding: in_place.Sharding | None = None
         self.notes: list[str] = []
         self.is_audit = command == "audit"
         self.loaders = self._loaders()
         self.transform = job.transform and references.resolve(job.transform, "--transform")
+        self.collate = job.collate and references.resolve(job.collate, "--collate")
         if script_loader:
             self._take_from_the_script(script_loader)
-        self.datasets = datasets.find(job) if self.own_samples is None else None
+        self.datasets = datasets.find(job) if self.own_samples is None and not shards else None
         self.data: dict[str, Prepared | None] = dict.fromkeys([*(job.dataset or ())] or [OWN_DATA])
         if self.datasets:
             self.data = {name: data for name, data in self.datasets.chosen.items()}  # noqa: C416 - widens the key
+        if shards:
+            self.data = {shards.manifest.modality: shards}
         self.modalities = {name: kind for name, kind in MODALITIES.items() if name in self.data}
         self.step = self._step()
         self._user_model = self._check_model()
@@ -66,20 +74,32 @@ class Plan:
         self.cells, self._options = grid.cells, grid.options
         if not self.cells:
             raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
+        self._tell_of_the_data()
         self._for_ranks = {name: data and data.for_ranks() for name, data in self.data.items()}
         nodes = 1 if self.is_audit else min(capacity.nodes_for(cell.ranks) for cell in self.cells)
         self.at_once = 1 if self.is_audit else max(capacity.most_nodes // nodes, 1)
         self.pace = pace(job, self.cells, self._samples, self.at_once, command == "tune")
         for cell in self.cells:
-            if shards := self._shards_to_copy(cell):
+            if copied := self._shards_to_copy(cell):
                 self.note(
                     f"{cell.loader} copies all the data before its first batch, so it is timed on the first "
-                    f"{count(shards, 'shard')} of {cell.dataset}, and its copy and its epoch are projected from those."
+                    f"{count(copied, 'shard')} of {cell.dataset}, and its copy and its epoch are projected from those."
                 )
 
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
+
+    def _tell_of_the_data(self) -> None:
+        if self.in_place:
+            self.sharding = in_place.sharding_of(self.in_place, self.cells)
+            self.notes[:0] = in_place.notes_on(self.in_place, self.job, self.sharding)
+        for name, data in self.data.items():
+            if data and data.manifest.chat_rendering and not data.is_in_place:
+                how = "with the tokenizer's chat template" if data.manifest.chat_rendering == "template" else "plainly"
+                self.note(f"The conversations in {name} were rendered {how}.")
+            if data and not self.is_audit and (small := datasets.of_small_shards(data, self.cells)):
+                self.note(small)
 
     def _take_from_the_script(self, loader: ScriptLoader) -> None:
         reference, settings = script.reference_to(self.script), loader.settings
@@ -91,10 +111,15 @@ class Plan:
         if loader.recipe_refusal and self.command == "tune":
             self.note(f"feedbench.transforms.Recipe is not tried: {loader.recipe_refusal}.")
         if any(label in BUILT_IN for label in self.loaders) and not self.transform and not self.is_audit:
-            if loader.transform and self.job.dataset in (None, ["images"]):
+            is_of_images = not self.in_place or self.in_place.manifest.modality == "images"
+            if loader.transform and is_of_images and self.job.dataset in (None, ["images"]):
                 self.job = self.job.model_copy(update={"dataset": ["images"]})
                 self.transform = reference.model_copy(update={"pickled": loader.transform})
-                self.note("The built-in loaders do the script's transform, on the prepared images.")
+                self.note(
+                    "The built-in loaders do the script's transform, on their own images."
+                    if self.in_place
+                    else "The built-in loaders do the script's transform, on the prepared images."
+                )
             else:
                 self.note(
                     "The script's data set has no transform of images to give the built-in loaders: see --transform."
@@ -107,6 +132,8 @@ class Plan:
         every = [name for name in BUILT_IN if job.all or name != OUR_LOADER]
         loaders = {each.label: each for each in map(script.reference_to, filter(None, [self.script]))}
         usual = every if job.all else [] if self.script else every if self.command == "tune" else DEFAULT_LOADERS
+        if self.in_place:
+            usual = in_place.loaders_for(self.in_place)
         for loader in job.loader or usual:
             label = label_of(loader)
             if label in loaders:
@@ -176,6 +203,8 @@ class Plan:
         if not (self.pace.window_seconds and built_in and built_in.copies_first and data):
             return None
         size, shards = data.bytes_of(built_in.format), len(data.manifest.shard_samples)
+        if shards > 2 * _COPIED_SHARDS and size and size < _COPIED_BYTES * shards // _COPIED_SHARDS:
+            return _COPIED_SHARDS
         enough = max(_COPIED_BYTES, _COPIED_BYTES_FOR_A_READER * cell.ranks * cell.num_workers)
         return some if size > 2 * enough and (some := math.ceil(shards * enough / size)) < shards else None
 
@@ -192,9 +221,10 @@ class Plan:
             modules += references.libraries_of(reference)
         if not self.is_audit:
             modules += [kind.import_name for kind in self.modalities.values()]
-            modules += ["pyarrow.parquet"] if self.datasets else []
+            modules += ["pyarrow.parquet"] if self.datasets or self.in_place else []
             for data in filter(None, self.data.values()):  # a store's client would start a thread, which a fork loses
-                if "text" in data.manifest.kind.fields and not self.transform and not storage.is_remote(data.folder):
+                tokenises = "text" in data.manifest.kind.fields and not self.transform
+                if tokenises and not storage.is_remote(data.tokenizer_file):
                     modules.append(f"{MODALITIES['text'].import_name}:load:{data.tokenizer_file}")
         for model in filter(None, (self.model(dataset, on_gpu) for dataset in self.data)):
             modules += modalities.model_preload(model.label, self.step.kind == "train")
@@ -202,7 +232,7 @@ class Plan:
 
     def _users_code(self) -> list[Reference]:
         own = [reference for label, reference in self.loaders.items() if label not in BUILT_IN]
-        return [*own, *filter(None, (self.job.transform and self.transform, self._user_model))]
+        return [*own, *filter(None, (self.job.transform and self.transform, self.collate, self._user_model))]
 
     def files_of_users(self) -> list[str]:
         return [reference.source for reference in self._users_code() if os.path.isabs(reference.source)]
@@ -238,11 +268,12 @@ class Plan:
             samples_are_known=bool(data or job.samples),
             depth="thorough" if self.is_audit else "timed",
             model=self.model(cell.dataset, on_gpu),
-            needs_real_batch=bool(self.transform or self._user_model or not data),
+            needs_real_batch=bool(self.transform or self.collate or self._user_model or not data),
             transform=self.transform,
+            collate=self.collate,
             decode=not (self.is_audit and built_in),
             count_downloads=bool(data and data.folder.startswith("s3://") and built_in and built_in.uses_botocore),
-            data_bytes=data.bytes_of(built_in.format) if data and built_in else None,
+            data_bytes=data.bytes_of(data.format_of(*built_in.formats)) if data and built_in else None,
             use_gpu=on_gpu,
             folder=os.getcwd(),
             python_path=references.python_path()
@@ -262,12 +293,12 @@ class Plan:
             "samples": self._samples[cell.dataset],
             "depth": "whole",
         }
-        undecoded = {"decode": False, "transform": None} if cell.is_built_in else {}
+        undecoded = {"decode": False, "transform": None, "collate": None} if cell.is_built_in else {}
         return self.spec(cell, 0, on_gpu).model_copy(update=changes | undecoded)
 
     def on_shared_transform(self, cell: Cell, repeat: int, on_gpu: bool) -> TrialSpec | None:
         """None where the user's model would not take its batches."""
-        if not self.transform or (self._user_model and self.step.has_model):
+        if not self.transform or self.collate or (self._user_model and self.step.has_model):
             return None
         changes = {"probe": "shared", "transform": None, "needs_real_batch": False, "profile": False, "diagnose": False}
         return self.spec(cell, repeat, on_gpu).model_copy(update=changes)
@@ -291,6 +322,8 @@ class Plan:
         job |= {"ranks": sorted({cell.ranks for cell in self.cells})}
         if len(workers := {cell.num_workers for cell in self.cells}) == 1:
             job["num_workers"] = list(workers)
+        if not self.job.given("seq_len") and self.in_place:  # to give it is to have tokens cut
+            del job["seq_len"]
         if self.datasets:
             job |= {"dataset": list(self.data), "data_dir": self.datasets.folder}
         return without_secrets({name: value for name, value in job.items() if value is not None})

@@ -13,8 +13,10 @@ from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.manifest import MANIFEST_FILE, Manifest, Prepared, TokenizerInfo, entry_of
 from feedbench.actors.contracts.names import FORMATS, Format
 from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.modalities.chat import Chat
 from feedbench.actors.prepare import sample
 from feedbench.actors.prepare.pieces import FieldSpec
+from feedbench.actors.prepare.sources import plain_text
 from feedbench.actors.prepare.sources.survey import Survey, survey
 from feedbench.actors.prepare.spool import ReadConfig
 from feedbench.actors.prepare.tokenizer import DEFAULT_TOKENIZER, save_tokenizer, settle_tokenizer, tokenizer_file
@@ -25,6 +27,7 @@ from feedbench.orchestrator.console import note, say
 from feedbench.orchestrator.prepare import data_lock, integrity, ownership
 from feedbench.orchestrator.prepare.passes import SKIPPED_FILE, WORK_VERSION, Passes
 from feedbench.orchestrator.prepare.publishing import Change
+from feedbench.orchestrator.prepare.room import Room
 from feedbench.orchestrator.prepare.staging import Staging
 from feedbench.orchestrator.prepare.task_runner import task_runner
 
@@ -53,7 +56,9 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
     started = time.perf_counter()
     output_dir = lasting(job.output_dir)
     inputs = job.input or ([DEFAULT_INPUT] if has_default_input() and not use_sample else [])
-    wanted = FieldSpec(job.modality, job.text_field)
+    if not inputs and job.shuffle is None:  # the built-in sample is drawn at random
+        job = job.model_copy(update={"shuffle": False})
+    wanted = FieldSpec(job.modality, job.text_field, job.label_field, job.image_field)
     found = survey(inputs, wanted, output_dir)
     staging = Staging(f"{output_dir}/{job.modality}")
     if inside := _first_in_output([file.path for file in found.files], staging):
@@ -71,7 +76,8 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
         with storage.scratch_folder() as scratch:
             tokenizer = _fetch_tokenizer(job, bool(inputs), staging, current, scratch)
             tokenizer_files = {path.name: path.read_bytes() for path in scratch.iterdir()}
-        fingerprint = _fingerprint(job, found, tokenizer)
+        chat = Chat.of(tokenizer_files)
+        fingerprint = _fingerprint(job, found, tokenizer, chat)
         scope = _scope(job, current, fingerprint)
         if current and not scope.entries:
             integrity.mark_verified(current)
@@ -90,9 +96,10 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
             found = survey([f"{staging.work}/sample"], wanted, staging.new)
         tokenizer_json = tokenizer_files["tokenizer.json"] if job.kind.is_packed else None
 
-        reading = ReadConfig(wanted, job.on_bad_sample == "skip", tokenizer, tokenizer_json)
+        reading = ReadConfig(wanted, job.on_bad_sample == "skip", tokenizer, tokenizer_json, chat)
+        room = Room(staging.work, scope.formats, len(job.kind.fields))
         with task_runner(staging.work, [file.path for file in found.files[:1]], job.node_timeout) as runner:
-            passes = Passes(job, staging, found, reading, runner)
+            passes = Passes(job, staging, found, reading, runner, room)
             passes.read()
             sizes = current.manifest.shard_samples if current and not scope.replaces else None
             content, files = passes.write(scope.formats, sizes)
@@ -123,7 +130,8 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
 def _summary(manifest: Manifest) -> str:
     return (
         f"{count(manifest.samples, 'sample')} in {count(len(manifest.shard_samples), 'shard')} "
-        f"as {', '.join(manifest.formats)} ({size(sum(manifest.files.values()))})"
+        f"{'in random order ' if manifest.shuffled else ''}as {', '.join(manifest.formats)} "
+        f"({size(sum(manifest.files.values()))})"
     )
 
 
@@ -198,13 +206,17 @@ def _fetch_tokenizer(
     return settle_tokenizer(name, folder)
 
 
-def _fingerprint(job: PrepareJob, found: Survey, tokenizer: TokenizerInfo | None) -> str:
-    settings = (
+def _fingerprint(job: PrepareJob, found: Survey, tokenizer: TokenizerInfo | None, chat: Chat) -> str:
+    settings: tuple[Any, ...] = (
         (job.modality, job.shards, job.shard_size, job.limit, job.text_field, job.on_bad_sample),
         job.kind.is_packed and job.seq_len,
         tokenizer and (tokenizer.digest, tokenizer.end_of_text),
     )
+    if job.shuffle or job.seed or chat.template or (found.files and "image" in job.kind.fields):
+        settings += (job.shuffle, job.seed, job.label_field, job.image_field, chat)
     digest = hashlib.sha256(ascii(settings).encode())
+    if any(part.reader is plain_text.read_whole for part in found.parts):
+        digest.update(b"by file")
     for file in found.files or sample.SAMPLE_VERSION:
         digest.update(ascii(file).encode())
     return digest.hexdigest()

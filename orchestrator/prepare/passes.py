@@ -1,69 +1,134 @@
 """Prepare's two passes as Ray tasks: pieces into spools, spools into shards."""
 
 import json
-from collections.abc import Iterator
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
+from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.checksums import FileSum, write_summed
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.names import Format
 from feedbench.actors.contracts.secrets import redact
+from feedbench.actors.modalities.chat import Chat
 from feedbench.actors.prepare import tasks
 from feedbench.actors.prepare.formats import WRITERS
-from feedbench.actors.prepare.pieces import BadSample, FileRange, ReadTask, gather
+from feedbench.actors.prepare.pieces import NO_LABEL, BadSample, FileRange, ReadTask, gather
 from feedbench.actors.prepare.rows import Fields
-from feedbench.actors.prepare.shards import Shard, Writing
-from feedbench.actors.prepare.sources import folders
+from feedbench.actors.prepare.shards import Shard, Writing, Written
+from feedbench.actors.prepare.sources import folders, plain_text
 from feedbench.actors.prepare.sources.survey import Survey
 from feedbench.actors.prepare.sources.unpacking import worth_unpacking
 from feedbench.actors.prepare.spool import Bad, ReadConfig, SpoolStats
-from feedbench.analysis.text import count
+from feedbench.analysis.text import count, listed
+from feedbench.analysis.text import size as size_in_words
 from feedbench.orchestrator.config.prepare_job import PrepareJob
 from feedbench.orchestrator.console import note, progress_bar, say
-from feedbench.orchestrator.prepare.sharding import cut_shards, shard_sizes
+from feedbench.orchestrator.prepare import drawing
+from feedbench.orchestrator.prepare.labels import Classes, classes_of, in_words, merged_splits
+from feedbench.orchestrator.prepare.room import Room, from_its_beginning, is_one_long_stream
+from feedbench.orchestrator.prepare.sharding import cut_shards, shard_sizes, shuffled_runs
 from feedbench.orchestrator.prepare.staging import Staging
 from feedbench.orchestrator.prepare.task_runner import TaskRunner
 
 SKIPPED_FILE = "skipped.jsonl"
-WORK_VERSION = 3  # raised whenever pieces are cut or spooled otherwise, so that older unfinished work is not taken up
+WORK_VERSION = 4  # raised whenever pieces are cut or spooled otherwise, so that older unfinished work is not taken up
 _SKIPS_SHOWN = 5
+_REMOTE_BATCH_BYTES = 256 << 10
 
 
 class Passes:
     def __init__(
-        self, job: PrepareJob, staging: Staging, found: Survey, reading: ReadConfig, runner: TaskRunner
+        self, job: PrepareJob, staging: Staging, found: Survey, reading: ReadConfig, runner: TaskRunner, room: Room
     ) -> None:
         self._job, self._staging, self._found, self._reading = job, staging, found, reading
         self._seq_len = job.seq_len if job.kind.is_packed else None
         self._most_units = job.limit and job.limit * (self._seq_len or 1)
-        self._runner = runner
+        self._runner, self._room, self._parts = runner, room, found.parts
         self._spools: dict[str, SpoolStats] = {}
         self._labels: set[str] = set()
+        self._classes: Classes | None = None
         self._skipped: list[dict[str, Any]] = []
+        self._other_files: list[tuple[FileRange, Bad]] = []
+        self._is_listed = all(part.reader in (folders.read, plain_text.read_whole) for part in found.parts)
         # Where each file is one sample and none may be skipped, the shards can be cut before anything is read.
         self._is_counted = not reading.skip_bad and all(part.reader is folders.read for part in found.parts)
+        self._may_shuffle = job.shuffle or (job.shuffle is None and "label" in job.kind.fields)
+        self._draws = bool(job.limit and self._may_shuffle and not self._is_listed and drawing.can_draw(found.parts))
+        if self._may_shuffle and storage.is_remote(staging.work):  # from there only whole batches are read
+            self._reading = replace(reading, batch_bytes=_REMOTE_BATCH_BYTES)
 
     def read(self) -> None:
+        if self._is_listed:
+            self._choose_from_the_listing()
+        elif self._draws:
+            self._parts = drawing.files_in_random_order(self._parts, self._job.seed)
+        elif self._job.limit and drawing.lists_rows(self._parts):
+            self._parts = drawing.spread_rows_first(self._parts, self._job.limit, self._job.seed)
+        elif self._job.limit and self._may_shuffle:
+            note("--limit takes the first samples of this source, so if it is sorted they are no fair sample.")
         if self._is_counted:
-            self._count()
+            self._spools["files"] = counted = self._count(self._parts)
+            self._labels.update(counted.first_use)
         else:
-            self._spool(gather(self._unpacked(), self._found.piece_bytes))
+            pieces = gather(self._unpacked(), self._found.piece_bytes)
+            self._spool(pieces)
+            if not self._classes and self._settle_classes(self._spools.values()).strays:
+                self._spool(pieces)
+            self._leave_out_other_files()
+        if not (self._classes and self._classes.are_folders) and not self._is_listed:
+            for message in filter(None, [merged_splits(redact(part.path) for part in self._found.parts)]):
+                note(message)
 
-    def _count(self) -> None:
+    def _choose_from_the_listing(self) -> None:
+        strays = self._settle_classes([self._count(self._parts)]).strays
+        parts = [part for part in self._parts if not strays or self._label_of(part.extra) not in strays]
+        if limit := self._job.limit:  # the others stand by, for bad ones and for tokens
+            parts = drawing.spread_first(parts, limit, self._job.seed)[: limit if self._is_counted else None]
+        self._parts = parts
+
+    def _label_of(self, described: Any, fields: Fields | None = None) -> int | str | None:
+        if isinstance(described, dict) and "label" in self._job.kind.fields:
+            with suppress(BadSample):  # the task that meets it reports it
+                return (fields or Fields(self._reading.wanted)).label(described)
+        return None
+
+    def _count(self, files: list[FileRange]) -> SpoolStats:
         """Stands in for the first pass: what it would have found, from the files' sizes and labels alone."""
-        files, fields = self._found.parts[: self._most_units], Fields(self._reading.wanted)
-        counted = self._spools["files"] = SpoolStats([len(files)], sum(part.size for part in files))
-        for described in {id(part.extra): part.extra for part in files}.values():
-            if isinstance(described, dict) and "label" in self._job.kind.fields:
-                with suppress(BadSample):  # the task that meets it reports it
-                    counted.note_label(fields.label(described), 0)
-        self._labels.update(counted.first_use)
+        counted, fields = SpoolStats([len(files)], sum(part.size for part in files)), Fields(self._reading.wanted)
+        times = Counter(id(part.extra) for part in files)
+        for key, described in {id(part.extra): part.extra for part in files}.items():
+            if (label := self._label_of(described, fields)) is not None:
+                counted.note_label(label, 0, times[key])
+        counted.label_fields = fields.label_fields
+        return counted
+
+    def _settle_classes(self, spools: Iterable[SpoolStats]) -> Classes:
+        counts = Counter[str]()
+        for spooled in spools:
+            counts.update(spooled.label_counts)
+        self._classes = classes_of(counts, self._job.label_field)
+        self._reading = replace(self._reading, strays=self._classes.strays)
+        for message in self._classes.notes:
+            note(message)
+        return self._classes
+
+    def _leave_out_other_files(self) -> None:
+        """Where the labels are no folders, these are samples that lack their image."""
+        if not (self._classes and self._classes.are_folders):
+            for part, bad in self._other_files:
+                self._reject(part, replace(bad, no_image=False, has_sound_neighbours=bool(self._labels)), 0)
+        elif self._other_files:
+            names = listed((str(bad.place).removeprefix("member ") for _, bad in self._other_files), 3)
+            note(f"Left out {count(len(self._other_files), 'file')} of other kinds: {names}")
 
     def _unpacked(self) -> list[FileRange]:
-        parts, piece_bytes = self._found.parts, self._found.piece_bytes
-        large = [] if self._most_units else worth_unpacking(parts, self._reading.wanted, piece_bytes)
+        parts, piece_bytes = self._parts, self._found.piece_bytes
+        large = [] if self._job.limit else worth_unpacking(parts, self._reading.wanted, piece_bytes)
         if large:
             say(f"Unpacking {count(len({parts[i].path for i in large}), 'file')}, to be read in parallel")
         calls = ((self._staging.work, index, parts[index], self._reading.wanted, piece_bytes) for index in large)
@@ -71,26 +136,32 @@ class Passes:
         return [each for index, part in enumerate(parts) for each in split.get(index, [part])]
 
     def _read_pieces(self, pieces: list[ReadTask]) -> Iterator[tuple[str, SpoolStats]]:
-        work, cores, most = self._staging.work, self._runner.cores, self._most_units
+        work, cores, most = self._staging.work, self._runner.cores, None if self._draws else self._most_units
+        again = "-without-strays" if self._reading.strays else ""
         reading = self._runner.share(replace(self._reading, threads=len(pieces) < cores))
-        calls = ((work, str(index), piece, reading, most) for index, piece in enumerate(pieces))
+        calls = ((work, f"{index}{again}", piece, reading, most) for index, piece in enumerate(pieces))
         ended = None
-        with closing(self._runner.in_order(tasks.read_piece, calls, sparingly=bool(most))) as results:
+        with closing(self._runner.in_order(tasks.read_piece, calls, sparingly=bool(self._job.limit))) as results:
             for index, spooled in enumerate(results):
-                name, (first, *others) = str(index), pieces[index]
+                name, (first, *others) = f"{index}{again}", pieces[index]
                 if first.continues and ended is not None and spooled.began != ended:  # it guessed wrong
-                    name, piece = f"{index}-again", [replace(first, start=ended, exact=True), *others]
+                    name, piece = f"{name}-again", [replace(first, start=ended, exact=True), *others]
                     [spooled] = self._runner.in_order(tasks.read_piece, [(work, name, piece, reading, most)])
                 ended = spooled.ended
                 yield name, spooled
 
     def _spool(self, pieces: list[ReadTask]) -> None:
-        units = lines_before = 0
+        units = lines_before = read = spooled_bytes = 0
+        self._spools, self._labels, self._skipped, self._other_files = {}, set(), [], []
+        total = sum(part.size for piece in pieces for part in piece)
+        if pieces and is_one_long_stream(pieces[0][0], self._found.piece_bytes) and not self._job.limit:
+            first, size = from_its_beginning(pieces[0][0], replace(self._reading, skip_bad=False))
+            self._project(first.bytes, first.units, total / size)
         say(f"Reading the input in {count(len(pieces), 'piece')} on {count(self._runner.cores, 'core')}")
         with closing(self._read_pieces(pieces)) as results, progress_bar() as bar:  # type: ignore[type-var]
             step = bar.add_task("pieces read", total=len(pieces))
-            for piece, (name, spooled) in zip(pieces, results, strict=False):
-                room = self._most_units - units if self._most_units else float("inf")
+            for number, (piece, (name, spooled)) in enumerate(zip(pieces, results, strict=False), 1):
+                room = self._most_units - units if self._most_units and not self._draws else float("inf")
                 starts = []
                 for part, lines in zip(piece, spooled.lines, strict=True):
                     starts.append(lines_before := lines_before if part.continues else 0)
@@ -101,11 +172,27 @@ class Passes:
                 self._labels.update(label for label, unit in spooled.first_use.items() if unit < room)
                 self._spools[name] = spooled
                 units += spooled.units
+                read, spooled_bytes = read + sum(part.size for part in piece), spooled_bytes + spooled.bytes
                 bar.advance(step)
-                if spooled.units >= room:
+                if spooled.units >= room or number == len(pieces):
                     break
+                if self._draws and units >= (self._most_units or 0) and read >= drawing.ENOUGH_BYTES:
+                    if not (pieces[number][0].continues and self._labels):  # a file may be sorted by class
+                        note(f"The sample is drawn from {size_in_words(read)} of the {size_in_words(total)}.")
+                        break
+                elif not self._draws and not self._room.is_told:
+                    self._project(spooled_bytes, units, total / max(read, 1))
+
+    def _project(self, spooled_bytes: int, units: int, times: float) -> None:
+        if units:
+            times = min(times, (self._most_units or math.inf) / units)
+            samples = units * times / (self._seq_len or 1)
+            self._room.expect(spooled_bytes * times, samples, spooled_bytes * times, is_exact=False)
 
     def _reject(self, part: FileRange, bad: Bad, lines_before: int) -> None:
+        if bad.no_image and not any(each.label_fields for each in self._spools.values()):
+            self._other_files.append((part, bad))
+            return
         if bad.whole_file or not self._reading.skip_bad:
             raise bad.error(part, lines_before)
         self._skipped.append({"file": redact(part.path), "at": bad.at(part, lines_before), "cause": redact(bad.cause)})
@@ -127,18 +214,30 @@ class Passes:
             note(
                 f"The last {count(units % per_sample, 'token')} do not fill a sample of {per_sample}, and are left out."
             )
-        total_bytes = sum(spooled.bytes for spooled in self._spools.values()) * samples * per_sample // units
+        spooled_bytes = sum(spooled.bytes for spooled in self._spools.values())
+        total_bytes = spooled_bytes * samples * per_sample // units
+        self._room.expect(total_bytes, samples, 0 if self._is_counted else spooled_bytes, is_exact=True)
         sizes = sizes or shard_sizes(samples, total_bytes, self._job.shards, self._job.shard_size)
         if sum(sizes) != samples:
             raise UsageError(
                 f"the input now gives {count(samples, 'sample')}, and {self._staging.folder} holds {sum(sizes):,}, "
                 "so no format can be added to it. Prepare it anew in another --output-dir."
             )
-        classes = sorted(self._labels) if any(spooled.named_labels for spooled in self._spools.values()) else None
+        classes, numbers = self._numbered()
+        shuffles = bool(
+            self._job.shuffle or (self._may_shuffle and len(classes or set(numbers.values()) or self._labels) > 1)
+        )
+        seed, runs = self._job.seed if shuffles and not self._is_counted else None, iter([(0, samples)])
+        if shuffles and self._is_counted:
+            random.Random(self._job.seed).shuffle(self._parts)
+        elif shuffles:
+            runs = shuffled_runs(units // per_sample if self._draws else samples, sizes, total_bytes, self._job.seed)
         spools = [(tasks.spool_path(work, name), spooled.batch_units) for name, spooled in self._spools.items()]
 
-        writing = self._runner.share(Writing(new, formats, self._seq_len, classes, len(sizes)))
-        calls: Iterator[tuple[Any, ...]] = ((work, shard, writing) for shard in cut_shards(sizes, spools, per_sample))
+        writing = self._runner.share(Writing(new, formats, self._seq_len, numbers, len(sizes), seed))
+        calls: Iterator[tuple[Any, ...]] = (
+            (work, shard, writing) for shard in cut_shards(sizes, spools, per_sample, runs)
+        )
         if self._is_counted:
             calls = ((*call, self._files_of(call[1]), self._reading) for call in calls)
         say(f"Writing {count(len(sizes), 'shard')} of {', '.join(formats)}")
@@ -151,14 +250,44 @@ class Passes:
             if index := WRITERS[name].index([shard.indexes[name] for shard in written]):
                 texts[f"{name}/index.json"] = json.dumps(index)
         files |= {name: write_summed(f"{new}/{name}", text.encode()) for name, text in texts.items()}
+        self._tell_of_labels(written, classes)
+        chat = self._reading.chat or Chat()
+        if chat_fields := {name for spooled in self._spools.values() for name in spooled.chat_fields}:
+            note(f"The conversations in {listed(map(repr, sorted(chat_fields)))} are {chat.in_words}.")
         content = {
+            "shuffled": shuffles,
+            "chat_rendering": ("template" if chat.template else "plain") if chat_fields else None,
             "shard_samples": sizes,
             "skipped": len(self._skipped),
             "seq_len": self._seq_len,
             "classes": classes,
-            "num_classes": len(classes) if classes else 1 + max(map(int, self._labels)) if self._labels else None,
+            "num_classes": len(classes)
+            if classes
+            else 1 + max(numbers.values() or map(int, self._labels))
+            if self._labels
+            else None,
         }
         return content, files
 
+    def _numbered(self) -> tuple[list[str] | None, dict[str, int]]:
+        """The classes' names, and the number for each stored label that is not one."""
+        if not any(spooled.named_labels for spooled in self._spools.values()):
+            return None, {}
+        folders = self._classes.names if self._classes else {}
+        names = {label: folders.get(label, label) for label in self._labels}
+        numbers = {name: number for number, name in enumerate(sorted(set(names.values())))}
+        return list(numbers) if any(numbers) else None, {label: numbers[name] for label, name in names.items()}
+
+    def _tell_of_labels(self, written: list[Written], classes: list[str] | None) -> None:
+        counts, fields = Counter[int](), {name for spooled in self._spools.values() for name in spooled.label_fields}
+        for shard in written:
+            counts.update(shard.label_counts)
+        if classes or fields:
+            say(in_words(counts, classes, fields))
+        elif counts and self._job.label_field != NO_LABEL:
+            note(
+                "No labels were found, in fields or as class folders, so every image is of class 0. See --label-field."
+            )
+
     def _files_of(self, shard: Shard) -> ReadTask:
-        return self._found.parts[shard.first_id : shard.first_id + shard.samples]
+        return self._parts[shard.first_id : shard.first_id + shard.samples]

@@ -16,6 +16,7 @@ from feedbench.actors.contracts.manifest import MANIFEST_FILE, Manifest, Prepare
 from feedbench.actors.contracts.permissions import copy_permissions
 from feedbench.orchestrator.prepare import data_lock, ownership, publishing
 from feedbench.orchestrator.prepare.publishing import Change
+from feedbench.orchestrator.prepare.room import TooLittleRoom
 
 _KEY = "key"  # says what the work is for, and that the folder is feedbench's
 _KEY_TEXT = re.compile(rb"\d+ [0-9a-f]{64} .*")
@@ -57,6 +58,9 @@ class Staging:
         """Unfinished work is kept for a rerun, unless it has filled a disk that others need too."""
         try:
             yield
+        except TooLittleRoom:
+            self.discard()
+            raise
         except storage.WriteError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise

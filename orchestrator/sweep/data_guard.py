@@ -19,7 +19,7 @@ _REPAIR = "Run prepare again, which writes them anew"
 class DataGuard:
     def __init__(self, plan: Plan, stack: ExitStack) -> None:
         """Keeps `prepare` from replacing the data until the stack closes, and refuses data that is damaged."""
-        self._data = {name: data for name, data in plan.data.items() if data}
+        self._data = {name: data for name, data in plan.data.items() if data and not data.is_in_place}
         self._formats = {name: plan.formats(name) for name in self._data}
         self._stamps: dict[str, object] = {}
         for name, data in self._data.items():

@@ -22,16 +22,16 @@ def plan_to_ask(job: Job) -> Plan | None:
     """None where the job says which data it reads."""
     if job.script:  # as many ranks as it will have, since a script may divide a batch among them
         shape = {"ranks": [min((job.ranks or [1])[0], _MOST_RANKS_OF_A_SCRIPT)], "num_workers": [0], "options": {}}
-        alone = dict.fromkeys(("loader", "dataset", "transform")) | {"all": False}
+        alone = dict.fromkeys(("loader", "dataset", "transform", "collate", "padding", "input")) | {"all": False}
         return Plan(job.model_copy(update=shape | alone), "audit", capacity.this_machine(), own_samples=0)
-    names_its_data = job.samples or job.dataset or job.data_dir != DEFAULT_DATA_DIR
+    names_its_data = job.samples or job.dataset or job.input or job.data_dir != DEFAULT_DATA_DIR
     if names_its_data or not job.loader or any(label_of(each) in BUILT_IN for each in job.loader):
         return None
     shape = {
         "ranks": [min(max(job.ranks or [1]), _MOST_RANKS)],
         "num_workers": [min(max(job.num_workers or [_MOST_WORKERS]), _MOST_WORKERS)],
     }
-    return Plan(job.model_copy(update=shape), "audit", capacity.this_machine(), own_samples=0)
+    return Plan(job.model_copy(update=shape | {"padding": None}), "audit", capacity.this_machine(), own_samples=0)
 
 
 def has_prepared(job: Job) -> bool:
@@ -53,7 +53,7 @@ def ask(job: Job, plan: Plan, ranks: LocalRanks) -> tuple[int | None, ScriptLoad
 
 def reads_prepared(job: Job) -> bool:
     """Beside a script."""
-    return bool(job.all or job.dataset or any(label_of(each) in BUILT_IN for each in job.loader or ()))
+    return bool(job.all or job.dataset or job.input or any(label_of(each) in BUILT_IN for each in job.loader or ()))
 
 
 def _own_samples(plan: Plan, ranks: LocalRanks) -> int | None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -31,6 +31,7 @@ from feedbench.orchestrator.cluster import capacity, connection
 from feedbench.orchestrator.config.paths import lasting
 from feedbench.orchestrator.config.prepare_job import PrepareJob
 from feedbench.orchestrator.console import note, say
+from feedbench.orchestrator.plan import in_place
 from feedbench.orchestrator.plan.plan import Plan
 from feedbench.orchestrator.prepare.driver import prepare
 from feedbench.orchestrator.sweep import own_data, run_folder
@@ -49,15 +50,15 @@ def planned(
     job: Job, command: Command, own_samples: int | None = None, script: ScriptLoader | None = None
 ) -> Iterator[Plan]:
     """A cluster must be joined to see what it has. An embedded Ray is not started for that."""
+    shards = in_place.look(job, command)
     with ExitStack() as stack:
         if command == "audit" or connection.is_embedded():
-            yield Plan(job, command, capacity.this_machine(), own_samples, script)
+            yield Plan(job, command, capacity.this_machine(), own_samples, script, shards)
         else:
-            Plan(
-                job.model_copy(update={"ranks": [1], "num_workers": [0]}), command, capacity.this_machine(), own_samples
-            )
+            smallest = job.model_copy(update={"ranks": [1], "num_workers": [0]})
+            Plan(smallest, command, capacity.this_machine(), own_samples, None, shards)
             stack.enter_context(connection.connect())
-            yield Plan(job, command, capacity.of_cluster(job.nodes, job.gpus_per_node), own_samples, script)
+            yield Plan(job, command, capacity.of_cluster(job.nodes, job.gpus_per_node), own_samples, script, shards)
 
 
 def execute(job: Job, command: Command) -> Results:
@@ -121,7 +122,7 @@ def _with_sample(plan: Plan) -> Plan:
         settings = {"modality": name, "formats": plan.formats(name), "output_dir": plan.datasets.folder}
         made = data.manifest.settings if (data := plan.data[name]) else {}
         prepare(PrepareJob.build(made | settings), use_sample=True)
-    return Plan(plan.job, plan.command, plan.capacity, plan.own_samples, plan.script_loader)
+    return Plan(plan.job, plan.command, plan.capacity, plan.own_samples, plan.script_loader, plan.in_place)
 
 
 class Run:
@@ -190,7 +191,10 @@ class Run:
                 job_digest=plan.digest(),
                 versions=versions(),
                 hardware=hardware,
-                datasets={name: DatasetInfo.of(data) for name, data in prepared.items()},
+                datasets={
+                    name: DatasetInfo.of(data, asdict(plan.sharding) if plan.sharding else None)
+                    for name, data in prepared.items()
+                },
                 cells=plan.cells,
                 repeats=plan.job.repeats or 1,
                 notes=list(map(redact, plan.notes)),
@@ -219,7 +223,7 @@ class Run:
         plan, job = self.plan, self.plan.job
         shapes = [(cell.ranks, plan.capacity.nodes_for(cell.ranks)) for cell, _ in self.left() or self._planned]
         nodes = [needed for _, needed in shapes]
-        paths = [f"{self._output_dir}/runs", *(f"{data.folder}/manifest.json" for data in plan.data.values() if data)]
+        paths = [f"{self._output_dir}/runs", *(data.a_file for data in plan.data.values() if data)]
         if storage.is_remote(self._output_dir):  # an object store has no empty folders
             del paths[0]
         scratch = stack.enter_context(connection.scratch_folder())

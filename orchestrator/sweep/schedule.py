@@ -117,7 +117,8 @@ class Scheduler:
         winners = [contest.winner for contest in contests if contest.winner and contest.batch_size is None]
         has_had_one = {trial.cell.name for trial in self._trials if trial.probe == "audit"}
         unaudited = [each for each in winners if not each.has_whole_epoch and each.cell.name not in has_had_one]
-        return [] if self._job.epochs else unaudited
+        is_estimated = self._plan.in_place and not self._plan.in_place.counted
+        return [] if self._job.epochs or is_estimated else unaudited
 
     def _kept_for_probes(self, contests: list[Contest]) -> float:
         """An audit is quicker than an epoch by an unknown factor, so time is kept for it unless it is hopeless."""
@@ -139,7 +140,7 @@ class Scheduler:
         for winner in self._unaudited(contests):
             if left > 2 + (winner.figures["startup_sec"] or 0):
                 say(
-                    f"{winner.cell.name} leads, at {winner.rate:,.0f} samples/s. It now gets a whole epoch's audit, if "
+                    f"{winner.cell.name} leads, at {winner.speed_in_words}. It now gets a whole epoch's audit, if "
                     "that fits in the budget. Ctrl-C keeps the answer."
                 )
                 return [self._plan.quick_audit(winner.cell, left - 1, self._on_gpu)]

@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from pprint import pformat
 
+from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.in_place import InPlace
+from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.trial import TrialSpec
 from feedbench.orchestrator.config.paths import in_job_copy
@@ -15,7 +18,7 @@ _CALL = '''
 
 def make_loader({parameters}):
     """Right for whatever ranks it is launched with. Call it on each, and `helpers.set_epoch` before every epoch."""
-    data = {data!r}
+    data = {data}
     ctx = helpers.loader_context(
         data,
         {pipeline},
@@ -44,18 +47,44 @@ def script(spec: TrialSpec) -> str:
     found = importlib.util.find_spec(spec.loader.source)
     assert found and found.origin and spec.data
     recipe = Path(found.origin).read_text(encoding="utf-8")
-    parameters, pipeline = "", f"transforms.shared(data, seq_len={spec.seq_len})"
-    if spec.transform and (name := _name_of(spec.transform)):
-        pipeline = f"transforms.own({name!r})"
-    elif spec.transform:  # a pickle of it could hold anything, secrets too
-        parameters, pipeline = "transform", "transforms.own(transform)"
+    functions = {role: each for role, each in (("transform", spec.transform), ("collate", spec.collate)) if each}
+    # One with no name is an argument: a pickle of it could hold anything, secrets too.
+    names = {role: repr(name) if (name := _name_of(each)) else role for role, each in functions.items()}
+    parameters = ", ".join(role for role, name in names.items() if name == role)
+    more = f", collate={names['collate']}" if spec.collate else ""
+    more += ', padding="longest"' if spec.options.get("padding") == "longest" else ""
+    pipeline = (
+        f"transforms.own({names['transform']}{more})"
+        if spec.transform
+        else f"transforms.shared(data, seq_len={spec.seq_len}{more})"
+    )
     options = pformat(spec.options, width=100, sort_dicts=False).replace("\n", "\n" + " " * 16)
-    call = _CALL.format(spec=spec, data=spec.data.folder, parameters=parameters, pipeline=pipeline, options=options)
+    call = _CALL.format(
+        spec=spec, data=_data_of(spec.data, spec.seq_len), parameters=parameters, pipeline=pipeline, options=options
+    )
     return (
         recipe.replace("from feedbench.helpers", "from feedbench import helpers, transforms\nfrom feedbench.helpers")
         + call
         + ("" if parameters else _MAIN)
     )
+
+
+def _data_of(data: Prepared, seq_len: int) -> str:
+    if not isinstance(data, InPlace):
+        return repr(data.folder)
+    fields = data.fields if not data.block_size else {}
+    settings = {
+        "modality": data.manifest.modality,
+        "text_field": fields.get("text") or fields.get("tokens"),
+        "label_field": fields.get("label", "none") if data.manifest.modality == "images" else None,
+        "image_field": fields.get("image"),
+        "seq_len": data.block_size or (seq_len if "tokens" in fields and not data.manifest.seq_len else None),
+        "tokenizer": data.tokenizer_folder,
+        "reads_all_columns": data.reads_all_columns,
+    }
+    lines = [repr(list(map(storage.absolute, data.manifest.inputs)))]
+    lines += [f"{name}={value!r}" for name, value in settings.items() if value]
+    return "helpers.shards_in_place(\n" + "".join(f"        {line},\n" for line in lines) + "    )"
 
 
 def _name_of(transform: Reference) -> str | None:

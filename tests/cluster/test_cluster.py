@@ -140,7 +140,7 @@ def test_prepare_and_a_sweep_through_ray_job_submit(cluster, swept):
     for task in tasks:
         if task["name"].startswith("ReadParquet") and task["node_id"]:
             nodes_by_job.setdefault(task["job_id"], set()).add(addresses[task["node_id"]])
-    assert min(map(len, nodes_by_job.values())) == 1
+    assert sum(len(nodes) > 1 for nodes in nodes_by_job.values()) <= 1  # Ray may not hear of a short job's tasks
     assert HEAD not in set().union(*nodes_by_job.values())
     assert {addresses[task["node_id"]] for task in tasks if task["name"] == "make_shard"} == set(WORKERS)
     assert [task["state"] for task in tasks if task["name"] == "webdataset-text-bs64-w1-ranks2"] == ["FINISHED"]

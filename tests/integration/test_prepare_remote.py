@@ -170,7 +170,7 @@ def test_zipped_text(prepare):
 
 @pytest.mark.parametrize("packing", ["", "zipped-"])
 def test_image_files_with_class_folders_or_captions(prepare, packing):
-    rows = stored(prepare(f"{packing}folders", modality="images"))
+    rows = stored(prepare(f"{packing}folders", modality="images", shuffle=False))
     assert [(row["image"], row["label"]) for row in rows] == list(zip(IMAGES.values(), (0, 0, 1), strict=True))
     rows = stored(prepare(f"{packing}captions", modality="image+text"))
     assert {row["text"]: row["image"] for row in rows} == IMAGES

@@ -65,7 +65,7 @@ def test_every_colour_mode_and_odd_name_is_kept_as_it_came_and_decodes(prepare):
 
 def test_class_folders_give_labels_across_splits(prepare):
     write(dict.fromkeys(["train/dog/1.jpg", "train/10/images/1.jpg", "val/dog/1.jpg", "val/cat/1.jpg"], JPEG))
-    prepared = prepare()
+    prepared = prepare(shuffle=False)
     assert prepared.manifest.classes == ["10", "cat", "dog"]
     assert [sample["label"] for sample in stored(prepared)] == [0, 2, 1, 2]
 
@@ -189,7 +189,7 @@ def test_whatever_prepare_accepts_the_loaders_decode(damage):
 
 
 def test_plain_files_are_written_on_request_and_go_with_their_data_set(data_dir):
-    usual = {"modality": "images", "input": data_dir.parent / "pictures", "shards": 3}
+    usual = {"modality": "images", "input": data_dir.parent / "pictures", "shards": 3, "shuffle": False}
     assert "files" not in feedbench.prepare(**usual).manifest.formats
     folder = Path(feedbench.prepare(formats="files", **usual).path("files"))
     pictures = sorted(folder.glob("*/*.jpg"))

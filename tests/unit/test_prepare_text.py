@@ -134,7 +134,7 @@ def test_a_tsv_without_quoting_keeps_its_quotes(prepare):
         ("a.jsonl", b'{"text": "\\ud83d"}\n', r"line 1: .* not valid Unicode"),
         ("a.jsonl", b'{"text": "caf\xe9"}\n', r"line 1: .*not UTF-8"),
         ("a.jsonl", CLEAN.decode().encode("utf-16"), r"UTF-16"),
-        ("a.json", json.dumps([{"text": "a"}], indent=1).encode(), r"one JSON document"),
+        ("a.json", json.dumps({"data": [{"text": "a"}]}, indent=1).encode(), r"one JSON document"),
         ("a.jsonl", b"\n", r"no usable sample"),
         ("a.jsonl.gz", gzip.compress(CLEAN)[:-12], r"cannot read .*a.jsonl.gz"),
         ("a.jsonl.zst", zstandard.compress(CLEAN)[:-5], r"ends early"),
@@ -329,11 +329,11 @@ def test_a_folder_of_copies_in_several_formats_is_refused(prepare, data_dir):
 
 
 @pytest.mark.parametrize("modality", ["text", "tokens", "images", "image+text"])
-@pytest.mark.parametrize("format", ["parquet", "webdataset", "mds", "arrow"])
+@pytest.mark.parametrize("format", ["parquet", "webdataset", "mds", "arrow", "litdata"])
 def test_existing_shards_give_their_samples(prepare, data_dir, modality, format, monkeypatch):
     if format == "mds":
         in_pieces(monkeypatch, modality, 500)
-    again = prepare(data_dir / modality / format, modality=modality, seq_len=16)
+    again = prepare(data_dir / modality / format, modality=modality, seq_len=16, shuffle=False)
     assert stored(again) == pq.read_table(data_dir / modality / "parquet").to_pylist()
 
 

@@ -8,22 +8,26 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from feedbench import LoaderContext, declare
-from feedbench.helpers import columns_of, for_datasets, padded_or_dropped, unchanged, worker_settings
+from feedbench.helpers import columns_of, for_datasets, numbering, padded_or_dropped, unchanged, worker_settings
 
 
 class WholeBatches(Dataset[Any]):
     """One look-up for a batch, in Arrow, where the data set's own way makes a dictionary of each row."""
 
     def __init__(self, ctx: LoaderContext) -> None:
-        arguments = for_datasets.parquet_arguments(ctx.shards("parquet"))
-        self._rows = datasets.Dataset.from_parquet(**arguments, cache_dir=ctx.scratch).with_format("arrow")
-        self._pipeline = ctx.pipeline
+        if ctx.data.format_of("parquet", "arrow") == "arrow":
+            rows = for_datasets.mapped_arrow(ctx.shards("arrow"), ctx.data.columns)
+        else:
+            arguments = for_datasets.parquet_arguments(ctx.shards("parquet")) | {"columns": ctx.data.columns}
+            rows = datasets.Dataset.from_parquet(**arguments, cache_dir=ctx.scratch)
+        self._rows, self._pipeline, self._lacks_ids = rows.with_format("arrow"), ctx.pipeline, ctx.data.is_in_place
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitems__(self, indices: list[int]) -> Any:
-        return self._pipeline.tensors(self._pipeline.arrays(columns_of(self._rows[indices])))
+        table = numbering.with_ids(self._rows[indices], indices) if self._lacks_ids else self._rows[indices]
+        return self._pipeline.tensors(self._pipeline.arrays(columns_of(table)))
 
 
 class Sampler(StatefulDistributedSampler):

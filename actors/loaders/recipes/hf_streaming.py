@@ -8,7 +8,7 @@ from datasets import Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from feedbench import LoaderContext, declare
-from feedbench.helpers import ByShard, ShardRange, columns_of, for_datasets, worker_settings
+from feedbench.helpers import ByShard, ShardRange, columns_of, for_datasets, numbering, worker_settings
 
 
 class Replaying(ByShard):
@@ -37,15 +37,20 @@ class Replaying(ByShard):
 
 def make(ctx: LoaderContext) -> Any:
     def stream_of(files: list[str], features: Any = None) -> Any:
-        arguments = for_datasets.parquet_arguments(files)
+        if format == "arrow":
+            return for_datasets.stream_of_arrow(files, ctx.scratch)
+        arguments = for_datasets.parquet_arguments(files) | {"columns": ctx.data.columns}
         return Dataset.from_parquet(**arguments, features=features, cache_dir=ctx.scratch, streaming=True)
 
-    shards = ctx.shards("parquet")
+    shards = ctx.shards(format := ctx.data.format_of("parquet", "arrow"))
     features = stream_of(shards[:1]).features
 
     def read(mine: list[ShardRange], seed: int) -> Iterator[Any]:
         stream = stream_of([shards[each.shard] for each in mine], features)
         stream = stream.skip(mine[0].start).take(sum(each.stop - each.start for each in mine))
+        if ctx.data.is_in_place:
+            ids, stream = numbering.places(ctx, mine), stream.with_format("arrow")
+            stream = stream.map(lambda table: numbering.with_ids(table, ids), batched=True, batch_size=ctx.batch_size)
         if ctx.shuffle:
             stream = stream.shuffle(seed, buffer_size=ctx.options["shuffle_buffer"])
         return stream.with_format("arrow").iter(ctx.batch_size)

@@ -7,7 +7,7 @@ from typing import Any
 from litdata import StreamingDataLoader, StreamingDataset
 
 from feedbench import LoaderContext, declare
-from feedbench.helpers import for_litdata, is_remote, worker_settings
+from feedbench.helpers import for_litdata, worker_settings
 
 
 class Loader(StreamingDataLoader):
@@ -27,13 +27,14 @@ def make(ctx: LoaderContext) -> Any:
     path, samples = ctx.path("litdata"), ctx.data.manifest.samples
     drop_last = ctx.drop_last or ctx.world_size > 1  # or the last rank gets all that is left over, and DDP hangs
     os.environ["LITDATA_POSIX_MAX_WORKERS"] = "0"  # or it may start fewer workers than it is asked for
-    has_blocks = ctx.options["token_loader"] and ctx.data.manifest.seq_len
-    item_loader, collate = for_litdata.as_blocks(ctx) if has_blocks else (None, ctx.pipeline.contiguous)
-    dataset = StreamingDataset(
-        path,
-        item_loader=item_loader,
-        cache_dir=f"{ctx.scratch}/litdata" if is_remote(path) else None,
-        storage_options=for_litdata.storage_options(path),
+    kind, source = StreamingDataset, for_litdata.source_of(path, ctx)
+    collate: Any = ctx.pipeline.contiguous
+    if ctx.data.is_in_place:
+        kind = for_litdata.with_ids(StreamingDataset)
+    elif ctx.options["token_loader"] and ctx.data.manifest.seq_len:
+        source["item_loader"], collate = for_litdata.as_blocks(ctx)
+    dataset = kind(
+        **source,
         shuffle=ctx.shuffle,
         drop_last=drop_last,
         seed=ctx.seed,

@@ -11,10 +11,13 @@ from feedbench.helpers import for_streaming, is_remote, worker_settings
 def make(ctx: LoaderContext) -> Any:
     path, kind = ctx.path("mds"), StreamingDataset
     place = {"local": path}
-    if is_remote(path):  # a cache limit evicts files from `local`, so it is given only where that is a private copy
+    # It unpacks shards in `local`, and a cache limit evicts files from there, so for those that is a private copy.
+    if is_remote(path) or getattr(ctx.data, "compressed", False):
         place = {"remote": path, "local": f"{ctx.scratch}/mds", "cache_limit": ctx.options["cache_limit"]}
     elif ctx.options["skip_local_lock"]:
         kind = for_streaming.without_local_lock(StreamingDataset)
+    if ctx.data.is_in_place:
+        kind = for_streaming.with_ids(kind)
     for_streaming.set_up(path, ctx.scratch)
     dataset = kind(
         **place,

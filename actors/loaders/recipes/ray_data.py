@@ -15,20 +15,22 @@ from ray.data import DataContext, ExecutionResources, FileShuffleConfig
 from ray.data.collate_fn import NumpyBatchCollateFn
 
 from feedbench import LoaderContext, declare
-from feedbench.helpers import columns_of, for_ray, is_remote, s3_access
+from feedbench.helpers import columns_of, for_ray, is_remote, numbering, s3_access
 
 _BLOCK_BYTES = 16 << 20
 _TASK_BYTES = 64 << 20  # a core idles between two tasks, so they are few, and as many for each core
 
 
-def _transform(table: Any, pipeline: Any, seed: int | None) -> Iterator[Any]:
+def _transform(table: Any, pipeline: Any, seed: int | None, places: Any) -> Iterator[Any]:
     """Rows are shuffled while they are still small. The rank's own buffer would copy each decoded sample twice."""
+    if places and len(table):
+        table = numbering.with_ids(table.drop_columns("row_hash"), places(table["row_hash"].to_numpy()))
     if seed is not None and len(table):
         rng = np.random.default_rng([seed, for_ray.data_epoch(), table["id"][0].as_py()])
         table = table.take(rng.permutation(len(table)))
     start, rows = 0, 32
     while start < len(table):  # a block goes out once it is full, and a small image grows seventyfold
-        yield (arrays := pipeline.arrays(columns_of(table.slice(start, rows))))
+        yield (arrays := pipeline.block(columns_of(table.slice(start, rows))))
         size = sum(getattr(values, "nbytes", 0) for values in arrays.values())
         start, rows = start + rows, min(max(rows * (_BLOCK_BYTES // 2) // max(size, 1), 1), 4096)
 
@@ -54,7 +56,7 @@ class _Pinning(NumpyBatchCollateFn):
         import torch
 
         torch.cuda.set_device(self._ctx.device)
-        tensors = self._ctx.pipeline.tensors(batch)
+        tensors = self._ctx.pipeline.from_block(batch)
         return {name: values.pin_memory() if torch.is_tensor(values) else values for name, values in tensors.items()}
 
 
@@ -76,7 +78,7 @@ class _Batches:
         }
         if ctx.device.type == "cuda":
             return iter(self._rows.iter_torch_batches(collate_fn=_Pinning(ctx), device="cpu", **settings))
-        return map(ctx.pipeline.tensors, self._rows.iter_batches(**settings))
+        return map(ctx.pipeline.from_block, self._rows.iter_batches(**settings))
 
 
 def _split(ctx: LoaderContext, shards: list[str]) -> list[Any]:
@@ -102,9 +104,12 @@ def _split(ctx: LoaderContext, shards: list[str]) -> list[Any]:
         file_extensions=None,  # or it would drop every file whose path holds a ?
         shuffle=FileShuffleConfig(seed=ctx.seed) if ctx.shuffle else None,
         override_num_blocks=blocks,
+        include_row_hash=ctx.data.is_in_place,
+        **({"partitioning": None, "columns": ctx.data.columns} if ctx.data.is_in_place else {}),
     )
+    places = for_ray.RowPlaces(shards, numbering.first_places(ctx)) if ctx.data.is_in_place else None
     seed = ctx.seed if ctx.shuffle else None
-    rows = rows.map_batches(_transform, batch_size=None, batch_format="pyarrow", fn_args=(ctx.pipeline, seed))
+    rows = rows.map_batches(_transform, batch_size=None, batch_format="pyarrow", fn_args=(ctx.pipeline, seed, places))
     if ctx.world_size == 1:
         return [rows.iterator()]
     homes = [node for node in ctx.node_ids for _ in range(ctx.world_size // len(ctx.node_ids))]

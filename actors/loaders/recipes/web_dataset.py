@@ -9,11 +9,12 @@ from torch.utils.data import DataLoader
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from feedbench import LoaderContext, declare
-from feedbench.helpers import ByShard, ShardRange, open_stream, tar_decoder, worker_settings
+from feedbench.helpers import ByShard, ShardRange, numbering, open_stream, tar_decoder, worker_settings
 
 
 def make(ctx: LoaderContext) -> Any:
-    shards, decode = ctx.shards("webdataset"), tar_decoder(ctx.data.manifest)
+    shards = ctx.shards("webdataset")
+    decode = numbering.tar_fields if ctx.data.is_in_place else tar_decoder(ctx.data.manifest)
 
     def samples(mine: list[ShardRange]) -> Iterator[dict[str, Any]]:
         for shard, start, stop in mine:
@@ -23,6 +24,8 @@ def make(ctx: LoaderContext) -> Any:
 
     def read(mine: list[ShardRange], seed: int) -> Iterator[Any]:
         stages: list[Any] = [lambda: samples(mine)]
+        if ctx.data.is_in_place:
+            stages.append(lambda stream: map(numbering.with_id, stream, numbering.places(ctx, mine)))
         if ctx.shuffle:
             stages.append(wds.shuffle(ctx.options["shuffle_buffer"], seed=seed))
         stages += lambda stream: map(decode, stream), wds.batched(ctx.batch_size, None)

@@ -9,23 +9,17 @@ from typing import Any
 
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.secrets import redact
-from feedbench.actors.prepare.pieces import BadSample, FieldSpec, File, FileRange, Rows, plain
-from feedbench.actors.prepare.rows import ClassName, base_name, beside, read_file
-from feedbench.actors.prepare.sources import web
+from feedbench.actors.prepare.pieces import FOLDER, BadSample, FieldSpec, File, FileRange, Rows, plain
+from feedbench.actors.prepare.rows import base_name, beside, read_file
+from feedbench.actors.prepare.sources import web, zips
 from feedbench.actors.prepare.sources.listing import describe, names_in
 
 IMAGE_ENDINGS = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
     *(".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm"),
 }
-_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\x00", b"MM\x00*")
 _CAPTION_ENDINGS = (".txt", ".caption", ".json")
 _METADATA_NAMES = {"metadata", "captions", "labels"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "test"}
-
-
-def looks_like_image(first_bytes: bytes) -> bool:
-    return first_bytes.startswith(_IMAGE_MAGIC) or first_bytes[8:12] == b"WEBP"
 
 
 def is_metadata(path: str) -> bool:
@@ -37,9 +31,7 @@ def parts_of(images: list[File], metadata: list[FileRange], wanted: FieldSpec) -
     if not metadata and "text" in wanted.names:
         return _with_caption_files(images)
     folders = [_without_query(image.path).rpartition("/")[0] for image in images]
-    root = posixpath.commonprefix([f"{folder}/" for folder in set(folders)]).rpartition("/")[0]
-    # "labels" yields to any other name for it.
-    classes = {folder: {"labels": _class_of(folder.removeprefix(root))} for folder in set(folders)}
+    classes = {folder: {FOLDER: redact(folder)} for folder in set(folders)}
     described = _read_metadata(metadata, wanted)
     parts = []
     for image, folder in zip(images, folders, strict=True):
@@ -59,11 +51,8 @@ def parts_of(images: list[File], metadata: list[FileRange], wanted: FieldSpec) -
 
 
 def _without_query(path: str) -> str:
-    return path.partition("?")[0] if web.is_web(path) else path
-
-
-def _class_of(folder: str) -> ClassName:
-    return ClassName(next((name for name in folder.split("/") if name and name.lower() not in _SPLITS), ""))
+    archive, inside, member = path.partition(zips.INSIDE)
+    return archive.partition("?")[0] + inside + member if web.is_web(path) else path
 
 
 def _key(path: str) -> str:
@@ -82,7 +71,9 @@ def _read_metadata(metadata: list[FileRange], wanted: FieldSpec) -> dict[str, An
                 described[f"{shown}, line {place}"] = row
             elif name := _take_file_name(fields := dict(row), wanted):
                 path = beside(part.path, name)
-                described.setdefault(_key(path), {key: fields[key] for key in wanted.columns(list(fields))})
+                described.setdefault(
+                    _key(path), {key: fields[key] for key in wanted.columns(list(row)) if key in fields}
+                )
             else:
                 described[f"{shown}, line {place}"] = BadSample(f"no file_name among its fields {', '.join(row)}")
     return described
@@ -133,7 +124,7 @@ def read(part: FileRange, wanted: FieldSpec) -> Rows:
         if isinstance(part.extra, BadSample):
             raise part.extra
         fields = _caption(part.extra) if isinstance(part.extra, str) else part.extra
-        row = {**fields, "image": read_file(part.path)}
+        row = {**fields, wanted.names["image"][0]: read_file(part.path)}
     except BadSample as bad:
         yield None, bad
     else:

@@ -1,37 +1,52 @@
 """JSON Lines: one object on each line."""
 
 import codecs
+import io
 import json
+from collections.abc import Iterator
 from typing import IO, Any
 
 import orjson
 
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, File, FileRange, Rows
-from feedbench.actors.prepare.sources import streams
+from feedbench.actors.prepare.sources import json_array, streams
 
 NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8"
 
 
 def split(file: File, piece_bytes: int) -> list[FileRange]:
     """A line belongs to the range in which it begins."""
-    return streams.byte_ranges(read, file, piece_bytes)
+    parts = streams.byte_ranges(read, file, piece_bytes)
+    is_array = len(parts) > 1 and json_array.is_array(streams.head(file.path))
+    return json_array.split(file, piece_bytes) if is_array else parts
+
+
+def lines_of(part: FileRange, stream: io.BufferedReader) -> Iterator[bytes | BadSample]:
+    """`stream` is at the byte before the part's start, if there is one."""
+    at, stop = max(part.start - 1, 0), float("inf") if part.stop is None else part.stop
+    if part.start:
+        at += _finish_line(stream)
+    else:
+        refuse_wide_text(stream.peek(4))
+    while at < stop and (line := stream.readline(MAX_SAMPLE_BYTES + 1)):
+        at += len(line)
+        part.lines += 1
+        if len(line) > MAX_SAMPLE_BYTES:
+            yield BadSample(f"the line is {TOO_LARGE}")
+            at += 0 if line.endswith(b"\n") else _finish_line(stream)
+        else:
+            yield line
 
 
 def read(part: FileRange, wanted: FieldSpec) -> Rows:
-    at = max(part.start - 1, 0)
-    stop = float("inf") if part.stop is None else part.stop
-    with streams.open_stream(part.location, at) as stream:
-        if part.start:
-            at += _finish_line(stream)
-        else:
-            refuse_wide_text(stream.peek(4))
-        while at < stop and (line := stream.readline(MAX_SAMPLE_BYTES + 1)):
-            at += len(line)
-            part.lines += 1
-            if len(line) > MAX_SAMPLE_BYTES:
-                yield part.lines, BadSample(f"the line is {TOO_LARGE}")
-                at += 0 if line.endswith(b"\n") else _finish_line(stream)
+    with streams.open_stream(part.location, max(part.start - 1, 0)) as stream:
+        if not part.start and json_array.is_array(stream.peek(512)):
+            yield from json_array.items(part, stream)
+            return
+        for line in lines_of(part, stream):
+            if isinstance(line, BadSample):
+                yield part.lines, line
                 continue
             try:
                 row = orjson.loads(line)
@@ -63,7 +78,7 @@ def _unusual_line(part: FileRange, line: bytes) -> Rows:
         yield part.lines, BadSample(f"byte {error.start + 1} is {NOT_UTF8}")
         return
     if part.lines == 1 and not part.start and text.strip() in ("[", "{"):
-        raise UsageError("it is one JSON document, not JSON Lines. Convert it, for example with jq -c '.[]'")
+        raise UsageError("it is one JSON document, and no array of objects. Take its rows out, as jq -c '.data[]' does")
     for record in filter(str.strip, text.rstrip("\x1a").split("\r")):
         try:
             row = json.loads(record, strict=False)

@@ -3,13 +3,14 @@
 import os
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.prepare.pieces import File
-from feedbench.actors.prepare.sources import patterns, web
+from feedbench.actors.prepare.sources import patterns, web, zips
 
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r", "__pycache__"}
 
@@ -46,10 +47,14 @@ def is_folder(path: str) -> bool:
 
 def names_in(folder: str) -> list[str]:
     """Sorted. fsspec would take a local folder that fails to be read for an empty one."""
+    if zips.is_member(f"{folder}/"):
+        return zips.names_in(folder)
     return storage.children(folder) if storage.is_remote(folder) else sorted(os.listdir(folder))
 
 
 def describe(path: str) -> File:
+    if zips.is_member(path):
+        return zips.describe(path)
     if web.is_web(path):
         with web.Download(path) as download:  # a GET, since a URL that is signed for that may refuse a HEAD
             return _remote(path, {"size": download.size, "ETag": download.version})
@@ -83,6 +88,22 @@ def walk(folder: str, leave_out: str) -> list[File]:
         if not any(map(is_litter, file.path.removeprefix(folder).split("/")))
         and (inside or not file.path.startswith(f"{leave_out}/"))
     )
+
+
+def walk_zip(path: str) -> list[File]:
+    return [file for file in zips.members(path) if not any(map(is_litter, file.path[len(path) :].split("/")))]
+
+
+def linked_twice(files: Iterable[File]) -> list[tuple[str, str]]:
+    """Each path that is, through a symbolic link, the same file as an earlier one; and that one."""
+    first: dict[str, str] = {}
+    real_folder, twice = cache(os.path.realpath), []
+    for path in (file.path for file in files if not storage.is_remote(file.path)):
+        folder, name = os.path.split(path)
+        real = os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"
+        if first.setdefault(real, path) != path:
+            twice.append((path, first[real]))
+    return twice
 
 
 def _walk_local(folder: str, closed: tuple[str, ...]) -> Iterator[File]:

@@ -24,7 +24,7 @@ def shard_paths(index_path: str) -> list[str]:
     """The shards that an index lists, in its order. A compressed shard's unpacked twin is not counted twice."""
     folder = posixpath.dirname(index_path)
     paths = []
-    for shard in json.loads(storage.read(index_path))["shards"]:
+    for shard in json.loads(streams.read(index_path))["shards"]:
         raw = f"{folder}/{shard['raw_data']['basename']}"
         paths.append(
             f"{folder}/{shard['zip_data']['basename']}" if shard["zip_data"] and not storage.exists(raw) else raw

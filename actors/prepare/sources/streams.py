@@ -14,6 +14,7 @@ from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.prepare.pieces import File, FileRange, Reader, parts_between
+from feedbench.actors.prepare.sources import zips
 from feedbench.actors.prepare.sources.web import Download, NotOnServer, is_web
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
@@ -21,6 +22,8 @@ _BUFFER_BYTES = 1 << 20
 
 
 def open_raw(path: str) -> IO[bytes]:
+    if zips.is_member(path):
+        return zips.open_member(path)
     # Not every web server serves ranges, so a web file is one stream.
     return io.BufferedReader(Download(path), 1 << 16) if is_web(path) else storage.open_stream(path)
 
@@ -42,9 +45,18 @@ def head(path: str) -> bytes:
         return raw.read(512)
 
 
+def _is_a_stream(path: str) -> bool:
+    return is_web(path) or zips.is_member(path)
+
+
+def read(path: str) -> bytes:
+    with open_raw(path) as raw:
+        return raw.read()
+
+
 def can_enter(path: str) -> bool:
     """Whether a file can be read from its middle."""
-    return not is_web(path) and not head(path).startswith((_GZIP, _ZSTD))
+    return not _is_a_stream(path) and not head(path).startswith((_GZIP, _ZSTD))
 
 
 def byte_ranges(reader: Reader, file: File, piece_bytes: int) -> list[FileRange]:
@@ -110,7 +122,7 @@ def open_stream(path: str, start: int = 0) -> Iterator[io.BufferedReader]:
 @contextmanager
 def open_seekable(path: str) -> Iterator[IO[bytes]]:
     with open_raw(path) as raw:
-        if not is_web(path):
+        if not _is_a_stream(path):
             yield raw
             return
         with tempfile.TemporaryFile() as copy:

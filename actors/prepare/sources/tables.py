@@ -10,14 +10,15 @@ import pyarrow.parquet as pq
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.prepare.pieces import FieldSpec, File, FileRange, Rows, parts_between, runs
-from feedbench.actors.prepare.sources import streams, web
+from feedbench.actors.prepare.sources import streams, web, zips
 
 _BATCH_BYTES = 4 << 20
+ARROW_FILE = b"ARROW1"
 
 
 def split_parquet(file: File, piece_bytes: int) -> list[FileRange]:
     """Runs of row groups, weighed as they are once unpacked."""
-    if file.size <= piece_bytes or web.is_web(file.path):
+    if file.size <= piece_bytes or web.is_web(file.path) or zips.is_member(file.path):
         return [FileRange(read_parquet, file.path, file.size)]
     with streams.open_seekable(file.path) as source:
         facts = pq.read_metadata(source)
@@ -41,7 +42,7 @@ def read_parquet(part: FileRange, wanted: FieldSpec) -> Rows:
 
 def _messages(stream: Any) -> Any:
     """Leaves the stream at its first message: the file format is the stream format after 8 bytes."""
-    if stream.peek(6).startswith(b"ARROW1"):
+    if stream.peek(6).startswith(ARROW_FILE):
         stream.read(8)
     return stream
 

@@ -4,7 +4,7 @@ import io
 import json
 import posixpath
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, groupby, islice
@@ -12,8 +12,19 @@ from typing import IO, Any
 
 import numpy as np
 
-from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, File, FileRange, Rows
+from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.prepare.pieces import (
+    FOLDER,
+    MAX_SAMPLE_BYTES,
+    TOO_LARGE,
+    BadSample,
+    FieldSpec,
+    File,
+    FileRange,
+    Rows,
+)
 from feedbench.actors.prepare.sources import streams
+from feedbench.actors.prepare.sources.folders import IMAGE_ENDINGS
 from feedbench.actors.prepare.sources.listing import is_litter
 
 _GUESS_WITHIN = 32 << 20
@@ -57,9 +68,20 @@ def _open(stream: IO[bytes]) -> tarfile.TarFile:
     return tarfile.open(None, "r|", stream, bufsize=1 << 16, tarinfo=_WholeMember)
 
 
+def open_leafing(file: IO[bytes]) -> tarfile.TarFile:
+    """It seeks past the members' contents, unless they are compressed."""
+    return tarfile.open(None, "r:*", file, tarinfo=_WholeMember)
+
+
 def _samples(tar: tarfile.TarFile) -> Iterator[tuple[str, Iterator[tarfile.TarInfo]]]:
     files = (m for m in iter(tar.next, None) if m.isfile() and not any(map(is_litter, m.name.split("/"))))
     return groupby(files, lambda member: _stem_and_kind(member)[0])
+
+
+def _is_a_picture_alone(member: tarfile.TarInfo, wanted: FieldSpec) -> bool:
+    """In an archive of folders, cat.1.jpg and cat.2.jpg are two samples, and not two fields of one."""
+    kind = _stem_and_kind(member)[1]
+    return wanted.modality == "images" and not wanted.image_field and f".{kind.rpartition('.')[2]}" in IMAGE_ENDINGS
 
 
 def _sample_start(location: str, offset: int) -> int:
@@ -84,26 +106,44 @@ def read(part: FileRange, wanted: FieldSpec) -> Rows:
             if start + first.offset >= stop:
                 part.ended = start + first.offset
                 return
-            try:
-                row: dict[str, Any] = {}
-                for member in chain([first], members):
-                    _add(row, member, tar)
-            except BadSample as bad:
-                yield f"member {stem}", bad
+            if _is_a_picture_alone(first, wanted) and _stem_and_kind(first)[1] not in wanted.names["image"]:
+                yield from _pictures(chain([first], members), tar, wanted)
             else:
-                yield f"member {stem}", row
+                yield f"member {stem}", _row(chain([first], members), tar, wanted)
             tar.members.clear()  # type: ignore[attr-defined]
 
 
-def _add(row: dict[str, Any], member: tarfile.TarInfo, tar: Any) -> None:
-    kind = _stem_and_kind(member)[1]
-    if member.size > MAX_SAMPLE_BYTES:
-        raise BadSample(f"its .{kind} is {TOO_LARGE}")
-    content = tar.extractfile(member).read()
+def _pictures(members: Iterator[tarfile.TarInfo], tar: Any, wanted: FieldSpec) -> Rows:
+    for member in members:
+        if _is_a_picture_alone(member, wanted):
+            yield f"member {member.name}", _row([member], tar, wanted, "image")
+        elif _stem_and_kind(member)[1] in ("cls", "json"):
+            raise UsageError(f"beside {member.name} lie images of several kinds. Name one with --image-field")
+
+
+def _row(
+    members: Iterable[tarfile.TarInfo], tar: Any, wanted: FieldSpec, name: str | None = None
+) -> dict[str, Any] | BadSample:
+    row: dict[str, Any] = {}
+    try:
+        for member in members:
+            kind = name or _stem_and_kind(member)[1]
+            if member.size > MAX_SAMPLE_BYTES:
+                raise BadSample(f"its .{kind} is {TOO_LARGE}")
+            add_member(row, kind, tar.extractfile(member).read())
+            if wanted.modality == "images":
+                row[FOLDER] = posixpath.dirname(posixpath.normpath(f"/{member.name}")).strip("/")
+    except BadSample as bad:
+        return bad
+    return row
+
+
+def add_member(row: dict[str, Any], kind: str, content: bytes) -> None:
+    """The fields of a .json become the sample's own."""
     try:
         if kind == "json":
             fields = json.loads(content)
-            row.update((fields if isinstance(fields, dict) else {}) | row)
+            row.update((fields if isinstance(fields, dict) else {kind: fields}) | row)
         elif kind == "npy":
             row[kind] = np.load(io.BytesIO(content), allow_pickle=False)
         else:

@@ -14,15 +14,16 @@ import pyarrow.parquet as pq
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, FieldSpec, FileRange
-from feedbench.actors.prepare.sources import delimited, jsonl, listing, streams, tables, tars
+from feedbench.actors.prepare.sources import delimited, jsonl, listing, plain_text, streams, tables, tars
 
 _SPLITTERS = {
     jsonl.read: jsonl.split,
     delimited.read: delimited.split,
+    plain_text.read_lines: plain_text.split_lines,
     tars.read: tars.split,
     tables.read_parquet: tables.split_parquet,
 }
-_AS_FAST_AS_A_COPY = {jsonl.read, tables.read_parquet}  # of text that is not to be tokenised
+_AS_FAST_AS_A_COPY = {jsonl.read, plain_text.read_lines, tables.read_parquet}  # of text that is not to be tokenised
 _CHUNK_BYTES = 1 << 20
 _FEW = 8  # among more parts of its size, a task for each keeps a node busy with no copy
 
@@ -50,7 +51,7 @@ def _copy(part: FileRange, wanted: FieldSpec, path: Path) -> bool:
     with streams.open_stream(part.path) as source, path.open("wb", _CHUNK_BYTES) as target:
         if part.reader is tars.read:
             return _copy_members(source, target)
-        return _copy_lines(source, target, b"\n" if part.reader is jsonl.read else b"\n\r")
+        return _copy_lines(source, target, b"\n\r" if part.reader is delimited.read else b"\n")
 
 
 def _copy_lines(source: IO[bytes], target: IO[bytes], line_ends: bytes) -> bool:
