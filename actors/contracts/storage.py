@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -48,6 +49,12 @@ def absolute(location: str | os.PathLike[str]) -> str:
             f"a path begins with {typo[0]}, and not {typo[1]}://. In Python give a str: Path drops a slash."
         )
     return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def common_folder(folders: Iterable[str]) -> str:
+    """The deepest that holds them all. Unlike os.path.commonpath it leaves a URI whole."""
+    levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
+    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def filesystem(location: str) -> Any:

@@ -64,7 +64,7 @@ def find(inputs: list[str]) -> Found:
     ((format, files),) = by_format.items()
     if format == "arrow":  # datasets keeps caches beside its shards
         files = survey.indexed("Arrow", list(below.values())) or files
-    folder = posixpath.commonprefix([file.path for file in files]).rpartition("/")[0]
+    folder = storage.common_folder(posixpath.dirname(file.path) for file in files)
     return Found(format, folder, files)
 
 

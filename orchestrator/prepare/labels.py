@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.storage import common_folder
 from feedbench.actors.prepare.pieces import FOLDER, LABEL_BY_FOLDER
 from feedbench.analysis.text import count, listed
 
@@ -35,7 +36,7 @@ def _split_of(name: str) -> str | None:
 def merged_splits(paths: Iterable[str]) -> str | None:
     """A note, if files of training and of test data are among these."""
     paths = set(paths)
-    root = posixpath.commonprefix(list(paths)).rpartition("/")[0]
+    root = common_folder(map(posixpath.dirname, paths))
     splits = {next(filter(None, map(_split_of, path.removeprefix(root).split("/"))), None) for path in paths} - {None}
     return _merged(map(str, splits)) if len(splits) > 1 else None
 
@@ -58,7 +59,7 @@ def classes_of(counts: Mapping[str, int], label_field: str | None) -> Classes:
             f"{count(sum(counts.values()) - without, 'image')} have a label, and {without:,} have none. Name its "
             f"field with --label-field and add --on-bad-sample skip to leave those out, {_OR_NONE}."
         )
-    root = posixpath.commonprefix([f"{folder}/" for folder in folders.values()]).rpartition("/")[0]
+    root = common_folder(folders.values())
     tree = _Tree({label: list(filter(None, each[len(root) :].split("/"))) for label, each in folders.items()}, counts)
     if (given := LABEL_BY_FOLDER.fullmatch(label_field or "")) and given[1]:
         tree.go_down_to(int(given[1]))
