@@ -35,11 +35,16 @@ def remove_shared_memory(name: str, inode: int) -> None:
             _posixshmem.shm_unlink(name)
 
 
+def start_method() -> str:
+    """Asked without settling it, which a script may yet want to do."""
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
 @contextmanager
 def forking() -> Iterator[None]:
     """In place of the fork server, which is Python's default. The probe sees into workers that are forked."""
     before = multiprocessing.get_start_method(allow_none=True)
-    if multiprocessing.get_start_method() == "forkserver":
+    if start_method() == "forkserver":
         multiprocessing.set_start_method("fork", force=True)
     try:
         yield

@@ -84,6 +84,7 @@ class LoaderSettings(Frozen):
     pin_memory: bool
     is_stream: bool
     transform: list[str]  # the classes of a Compose's steps
+    uses_fork_server: bool = False  # for want of another start method
 
 
 class Draw(Frozen):

@@ -13,6 +13,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from feedbench.actors.compat import cpython
 from feedbench.actors.compat.torch import Iteration
 from feedbench.actors.contracts.fingerprint import digest
 from feedbench.actors.probe.reachable import reachable
@@ -100,6 +101,7 @@ def settings_of(loader: Any) -> dict[str, Any]:
         "prefetch_factor": loader.prefetch_factor if loader.num_workers else None,
         "persistent_workers": bool(loader.persistent_workers),
         "pin_memory": bool(loader.pin_memory),
+        "uses_fork_server": not loader.multiprocessing_context and cpython.start_method() == "forkserver",
         "is_stream": isinstance(loader.dataset, IterableDataset),
         "transform": _steps_of(getattr(dataset, "__dict__", {}).get("transform")),
     }

@@ -44,6 +44,10 @@ def _place(frames: list[FrameType]) -> Place | None:
         if package == "feedbench":
             ours = "/probe/" in code.co_filename or "/watch/" in code.co_filename
             place = ("collating", "collating", "") if name == "collating" else place
+            if "/modalities/" in code.co_filename and name != "read_bytes" and place[1] != "collating":
+                is_decoding = code.co_filename.endswith("decode.py") or name == "_pixels"
+                step = "Recipe" if code.co_filename.endswith("recipe.py") else "the shared transform"
+                place = ("decoding", "decoding", "") if is_decoding or place[1] == "decoding" else (step, "step", "")
         elif name in ("fetch", "default_collate", "default_convert") and package == "torch":
             place, ours = place if name == "fetch" else ("collating", "collating", ""), False
         elif not package:

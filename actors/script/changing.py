@@ -127,7 +127,8 @@ def _on_prepared(transform: Callable[[Any], Any], sample: dict[str, Any]) -> Any
 
 
 def describe(taken: Taken, first_batch_size: int) -> ScriptLoader:
-    settings, dataset = LoaderSettings(**settings_of(taken.dataloader)), _dataset_of(taken)
+    settings = LoaderSettings(**settings_of(taken.dataloader) | {"uses_fork_server": taken.uses_fork_server})
+    dataset = _dataset_of(taken)
     transform, pickled, levels, refusal = getattr(dataset, "transform", None), None, None, None
     reads_files = _reads_files(dataset)
     with suppress(Exception):  # it takes no image, or cannot be sent

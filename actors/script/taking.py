@@ -24,6 +24,7 @@ from feedbench.actors import compat
 from feedbench.actors.compat import cpython
 from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.probe import callers
+from feedbench.actors.probe.setup import settings_of
 from feedbench.actors.script.no_gpu import gpus_as_cpu
 
 _ITERATING = ("__iter__", "iterator", "iterator1", "invoke")
@@ -41,6 +42,7 @@ class Taken:
     dataloader: Any  # the torch DataLoader inside it, or itself
     made_at: str
     by_trainer: bool
+    uses_fork_server: bool  # outside a trial
 
 
 def _outermost(dataloader: Any) -> Any:
@@ -64,7 +66,8 @@ def take_loader(words: list[str], on_gpu: bool, then: Callable[[Taken | NoLoader
                 return make_iterator(loader)
             packages = {callers.package_of(frame.f_code.co_filename) for frame in callers.stack()}
             where = made_at.get(id(loader.dataset), callers.own_place())
-            taken = Taken(_outermost(loader), loader, where, "transformers" in packages)
+            uses_fork_server = settings_of(loader)["uses_fork_server"]
+            taken = Taken(_outermost(loader), loader, where, "transformers" in packages, uses_fork_server)
             stack.close()
             with cpython.forking():
                 then(taken)

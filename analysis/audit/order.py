@@ -46,7 +46,10 @@ def why_epochs_are_alike(delivery: Delivery) -> tuple[str, str] | None:
         remedy = "Give the loader a set_epoch() that passes the epoch on, and call it before each epoch"
         if delivery.is_watched:
             remedy = f"Call set_epoch(epoch) on the {stuck[0].partition('.')[0]} before each epoch"
-        said = f"{stuck[0]} stayed at {first.epochs_in_rank[stuck[0]]}: set_epoch() does not reach it"
+        said = (
+            f"{stuck[0].replace('sampler.sampler', 'sampler')} stayed at {first.epochs_in_rank[stuck[0]]}: "
+            "set_epoch() does not reach it"
+        )
         return "epoch_not_passed", f"{said}. {remedy}"
     return None
 

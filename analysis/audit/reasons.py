@@ -70,6 +70,12 @@ class Reasons:
             whole = setup and setup.sampler_length and setup.sampler_length >= 0.9 * (delivery.samples or np.inf)
             if who == "ranks" and whole:
                 return "ranks_alike", f"Each rank's sampler goes through the whole data set. {BY_RANK}"
+            if who == "ranks" and len({rank.setup and rank.setup.subset for rank in delivery.ranks}) > 1:
+                return "seeds_differ", (
+                    "Each rank holds another subset of the data, and they overlap as independent draws would. If "
+                    "they come from random_split, one rank trains on what another holds out. Choose them with one "
+                    "seed on all ranks"
+                )
             return "seeds_differ", (
                 f"No {who[:-1]} repeats itself, and the {who} overlap as independent shuffles would. Shuffle with one "
                 f"seed on all {who}, and then give each its own part"

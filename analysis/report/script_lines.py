@@ -39,6 +39,8 @@ def _lines(changes: ScriptChanges, loader: ScriptLoader) -> Iterator[str]:
                 else each["setting"]
             )
             yield f"{name}={each['value']},  # was {each['was']}: {_gain(each['gain'])}"
+        if loader.settings.uses_fork_server and changes.tuned.cell.num_workers and not loader.settings.num_workers:
+            yield f'{"dataloader_" * loader.by_trainer}multiprocessing_context="fork",  # as it was measured'
     if "transform" in changes.changed:
         yield (
             f"# The transform: {_gain(changes.gain('transform'))}. Its pixels were within "

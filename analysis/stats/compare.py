@@ -162,7 +162,8 @@ def compare(old: Results, new: Results, max_loss_pct: float) -> Comparison:
         loss = 1 - rates[1] / rates[0] if rates[0] and rates[1] else 0
         if 100 * loss > max_loss_pct and change.outcome not in ("slower", "not comparable"):
             change.outcome, change.may_have_lost = "cannot tell", True
-            change.detail = f"{-loss:+.0%}, with too few repeats to prove or dismiss it: run both with more --repeats"
+            remedy = "watch both for longer" if new.run.command == "watch" else "run both with more --repeats"
+            change.detail = f"{-loss:+.0%}, with too few repeats to prove or dismiss it: {remedy}"
 
     compared = {change.name for change in changes}
     notes = [

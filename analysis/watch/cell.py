@@ -160,7 +160,8 @@ def watched_cell(
         each.epoch.stopped == "drained" for each in first.passes
     )
     cores = first.cpus / (first.local_ranks or sum(rank.host == first.host for rank in ranks))
-    result = WatchedCell(cell, [trial], trial, ranks=ranks, pace=pace, cores=cores, rates=pace.part_rates)
+    rates = [rate * pace.seconds / pace.going_seconds for rate in pace.part_rates]  # `compare` is of the going
+    result = WatchedCell(cell, [trial], trial, ranks=ranks, pace=pace, cores=cores, rates=rates)
     result.verdict, result.findings, result.skipped = audit.verdict, audit.findings, audit.skipped
     result.notes, result.sources, result.shuffle_score = audit.notes, audit.sources, audit.shuffle_score
     result.figures |= _figures(pace, audit, costs, result.is_timed)
@@ -182,7 +183,8 @@ def watched_cell(
     )
     if result.is_timed:
         has_idle_workers = any(finding.kind == "idle_workers" for finding in audit.findings)
-        changes = Changes(pace, costs, stages, first.settings, cores, [rank.rank for rank in ranks])
+        slowest = max(ranks, key=lambda rank: rank.timeline.wait_seconds)  # which holds the others up
+        changes = Changes(pace, _costs([slowest]), stages, first.settings, cores, [rank.rank for rank in ranks])
         result.changes = changes.ranked(has_idle_workers, first.on_gpu)
     diagnosis = diagnose(
         [_evidence(pace, costs, making, ranks)],

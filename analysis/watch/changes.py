@@ -12,6 +12,7 @@ from feedbench.analysis.text import count, duration
 from feedbench.analysis.watch.pace import Pace
 
 _WORTH_IT = 1.03
+_FORK = 'multiprocessing_context="fork"'
 _HEADROOM = 1.15  # of workers, over what just keeps up
 
 
@@ -51,7 +52,7 @@ class Changes:
         self._is_outrun = not self._workers or (costs.making + costs.queued) / self._workers > 0.9 * self._step
 
     def ranked(self, has_idle_workers: bool, on_gpu: bool) -> list[Change]:
-        found = [*self._start_up(), *self._slow_rank(), *self._hand_over_or_bursts()]
+        found = [*self._fork_server(), *self._start_up(), *self._slow_rank(), *self._hand_over_or_bursts()]
         if self._is_outrun and self._costs.making:
             found += [*([] if has_idle_workers else self._workers_or_cores()), *self._slowest_stage()]
         found = sorted(
@@ -68,12 +69,22 @@ class Changes:
     def _gain(self, period: float) -> float:
         """If a batch came so often, once a pass is under way."""
         pace = self._pace
-        return pace.seconds / (
-            pace.seconds - pace.batches * (self._period - min(max(period, self._step), self._period)) or 1
+        return pace.going_seconds / (
+            pace.going_seconds - pace.batches * (self._period - min(max(period, self._step), self._period)) or 1
         )
 
     def _gain_without(self, share: float) -> float:
-        return self._gain(self._period * (1 - share) if self._workers else self._period - share * self._costs.making)
+        in_rank = self._costs.making + self._costs.queued
+        return self._gain(self._period - share * (self._period if self._workers else in_rank))
+
+    def _fork_server(self) -> Iterator[Change]:
+        pace = self._pace
+        if self._workers and self._settings.uses_fork_server and pace.once_seconds > self._costs.making + 0.5:
+            text = (
+                f"For short runs, set {_FORK}: Python's fork server imports your script anew, and the first batch "
+                f"took {duration(pace.first_batch_seconds)}"
+            )
+            yield Change("start_method", text, pace.seconds / pace.going_seconds)
 
     def _start_up(self) -> Iterator[Change]:
         pace, settings = self._pace, self._settings
@@ -84,7 +95,7 @@ class Changes:
         text = f"Set persistent_workers=True: each later pass waited {duration(each)} for its first batch"
         if settings.is_stream:
             text += ". They keep their copy of the data set, so audit that its order still changes"
-        yield Change("persistent_workers", text, pace.seconds / (pace.seconds - saved))
+        yield Change("persistent_workers", text, pace.going_seconds / (pace.going_seconds - saved))
 
     def _slow_rank(self) -> Iterator[Change]:
         *others, most = sorted(waits := self._pace.wait_seconds)
@@ -112,10 +123,19 @@ class Changes:
         best = max(step, costs.cpu / self._cores)
         wanted = math.ceil(costs.making * _HEADROOM / step if best == step else costs.making / best - 0.1)
         wanted = min(wanted, max(8 * math.ceil(self._cores), self._workers))
-        if wanted > self._workers and costs.queued < costs.making / 3:
+        has_cores = costs.queued < costs.making / 3
+        if wanted > self._workers and (has_cores or not self._workers):
             text = f"Set num_workers={wanted}, from {self._workers}: a batch takes {duration(costs.making)} to make"
             text += f", and a step {duration(step)}"
+            if not self._workers and self._settings.uses_fork_server:
+                text += f". Add {_FORK}, or Python pickles the data set, which fails on a lambda"
             yield Change("num_workers", text, self._gain(max(best, costs.making / wanted)), wanted)
+        elif not has_cores and best == step:
+            text = (
+                f"Free the node's cores: the workers waited for one {costs.queued / (costs.making + costs.queued):.0%} "
+                "of their time, though it has enough for them"
+            )
+            yield Change("busy_cores", text, self._gain(step))
         elif best > step:
             text = (
                 f"Give each rank {count(math.ceil(costs.cpu / step), 'core')}, and as many workers: it has "

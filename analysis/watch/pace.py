@@ -32,6 +32,17 @@ class Pace:
         return (self.seconds - self.stall_seconds) / self.batches
 
     @property
+    def once_seconds(self) -> float:
+        """What the very first batch took beyond a later pass's first, or with one pass beyond any other."""
+        if self.passes < 2:
+            return max(self.first_batch_seconds - self.steady_wait_seconds - self.step_seconds, 0) * (self.batches > 1)
+        return max(self.first_batch_seconds - (self.start_seconds - self.first_batch_seconds) / (self.passes - 1), 0)
+
+    @property
+    def going_seconds(self) -> float:
+        return self.seconds - self.once_seconds
+
+    @property
     def steady_wait_seconds(self) -> float:
         """For one batch."""
         return max(self.stall_seconds - self.start_seconds, 0) / self.batches

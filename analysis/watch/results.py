@@ -125,9 +125,17 @@ def waiting(result: WatchedCell) -> Iterator[str]:
         most, least = max(waits, key=waits.__getitem__), min(waits, key=waits.__getitem__)
         said += f" (rank {most} for its own batches {waits[most]:.0f}%, rank {least} {waits[least]:.0f}%)"
     yield f"{said}."
-    if pace.start_seconds > pace.stall_seconds / 2 > 0.01 * pace.seconds:
+    speedup = result.diagnosis and result.diagnosis.speedup_without_stall
+    if pace.once_seconds > 2 * _WORTH_A_NOTE * pace.seconds:
+        stall = max(pace.stall_seconds - pace.once_seconds, 0) / pace.going_seconds
+        yield (
+            f"The very first batch took {duration(pace.first_batch_seconds)}. With that start left out, it waited "
+            f"{stall:.0%}, at {pace.samples / pace.going_seconds:,.0f} samples/s."
+        )
+        speedup = speedup and speedup * pace.going_seconds / pace.seconds
+    elif pace.start_seconds > pace.stall_seconds / 2 > 0.01 * pace.seconds:
         yield "Most of that was for the first batch of a pass."
-    if result.diagnosis and (speedup := result.diagnosis.speedup_without_stall):
+    if speedup:
         yield f"A step takes {duration(pace.step_seconds)}, so with no wait it would go {speedup:,.2f}x as fast."
     if figures["gpu_util_pct"] is not None:
         yield f"NVML had the GPU busy {figures['gpu_util_pct']:.0f}% of the time."
@@ -142,7 +150,7 @@ def details(result: WatchedCell) -> Iterator[str]:
             yield f"{each.share:>6.0%}  {each.name}" + (
                 f"  ({each.where})" if each.where and each.where not in each.name else ""
             )
-    if (cores := result.diagnosis.cores_per_gpu) and cores < 1000:
+    if (cores := result.diagnosis.cores_per_gpu) and cores < 1000 and not result.is_slight:
         needs = f"about {cores:.1f}" if cores >= 0.1 else "under 0.1"
         yield f"To keep up, each GPU needs {needs} cores for loading. It has {result.cores:.3g}."
     if result.changes:

@@ -135,7 +135,11 @@ class Watching:
 
     def results(self) -> WatchResults:
         self._save_node()
+        notes = []
         if (fault := self._scratch / files.FAULT).exists():
-            said = f"The probe met a fault ({fault.read_text()}), and stopped recording in that process."
-            run_folder.save_run(self._folder, self._run.model_copy(update={"notes": [said]}))
+            notes.append(f"The probe met a fault ({fault.read_text()}), and stopped recording in that process.")
+        elif self.child.status and not any((self._local / FOLDER).glob("*.npz")):
+            notes.append(f"The command failed, with status {self.child.status}, before any loader gave a batch.")
+        if notes:
+            run_folder.save_run(self._folder, self._run.model_copy(update={"notes": notes}))
         return run_folder.load_watched(self._folder, self._script)

@@ -152,6 +152,7 @@ def test_no_loader_and_no_command():
     result = cli("watch", "--json", "--", "sh", "-c", "echo theirs; exit 3")
     assert (result.returncode, json.loads(result.stdout)["cells"]) == (3, [])
     assert ("theirs" in result.stderr, "torch DataLoader" in " ".join(result.stderr.split())) == (True, True)
+    assert "failed, with status 3" in json.loads(result.stdout)["notes"][0]
     assert [cli("watch", *words).returncode for words in ([], ["--", "no-such-program"])] == [2, 2]
 
 

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 
 from feedbench.actors.contracts import watched
 from feedbench.actors.contracts.secrets import without_secret_arguments
+from feedbench.actors.modalities.recipe import Recipe
+from feedbench.actors.prepare import sample
+from feedbench.actors.probe.stages import StageSampler
 from feedbench.actors.watch import timeline
 from feedbench.actors.watch.timeline import BEGUN, ENDED, GpuClock, Timeline
 from feedbench.analysis.watch.pace import pace_of
@@ -91,3 +94,21 @@ def test_secrets_among_a_scripts_arguments(secret):
     plain = ["train.py", "--text-key", "body", "--pad-token", "<p>", "--use-auth-token", "--lr", "0.1"]
     shown = without_secret_arguments([*plain, *secret.split()])
     assert (shown[: len(plain)], "s3cr" in " ".join(shown)) == (plain, False)
+
+
+def test_a_start_that_comes_once_is_told_apart():
+    pace = pace_of([rank([5] + [0.01] * 49, [0.01] * 50)])
+    assert (pace.once_seconds, pace.going_seconds) == pytest.approx((4.98, 1.01), abs=0.01)
+
+
+def test_a_recipes_work_is_not_taken_for_reading():
+    from torchvision import transforms as steps
+
+    recipe, picture = (
+        Recipe(steps.Compose([steps.RandomResizedCrop(224), steps.ToTensor()])),
+        sample.picture(0, 375, 500),
+    )
+    sampler = StageSampler()
+    sampler.wrap(lambda *_: [recipe(picture) for _ in range(200)])(None, None)
+    sampler.is_over = True
+    assert {name for name, _, _ in sampler.seconds()} >= {"decoding", "Recipe"}
