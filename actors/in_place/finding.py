@@ -54,8 +54,10 @@ def find(inputs: list[str]) -> Found:
         kind = survey.kind_by_name(path) or (_sniffed(path) if path in named else None)
         if kind in _FORMATS:
             by_format[_FORMATS[kind]].append(file)
-    if "webdataset" in by_format:  # beside tars, tables describe them
-        by_format = {"webdataset": by_format["webdataset"]} if _are_sidecars(by_format) else by_format
+    if by_format.keys() == {"webdataset", "parquet"} and survey.describe_tars(
+        by_format["parquet"], by_format["webdataset"]
+    ):
+        del by_format["parquet"]
     if not by_format:
         raise _to_prepare(inputs, f"{redact(inputs[0])} holds no shards")
     if len(by_format) > 1:
@@ -73,12 +75,6 @@ def _sniffed(path: str) -> str | None:
         return survey.kind_of_named(path, FieldSpec("text"))
     except UsageError:
         return None
-
-
-def _are_sidecars(by_format: dict[Format, list[File]]) -> bool:
-    stems = {file.path.removesuffix(".tar") for file in by_format["webdataset"]}
-    others = (file for format, files in by_format.items() if format != "webdataset" for file in files)
-    return all(posixpath.splitext(file.path)[0] in stems for file in others)
 
 
 def _by_an_index(named: dict[str, File], below: dict[str, File]) -> Found | None:

@@ -12,6 +12,7 @@ from feedbench.actors.prepare.pieces import FOLDER, LABEL_BY_FOLDER
 from feedbench.analysis.text import count, listed
 
 _SPLIT = re.compile(r"(?:^|[_. -])(train|val|test|dev|eval)(?:ing|id|idation)?(?:\d*$|\d*[_. -])", re.IGNORECASE)
+_HOLDER = re.compile(r"images?|imgs?|jpe?gs?|data|files|unknown|unlabell?ed|test|val", re.IGNORECASE)
 _FEW, _FEW_SHARE = 3, 0.01
 _OR_NONE = "or --label-field none"
 
@@ -65,7 +66,7 @@ def classes_of(counts: Mapping[str, int], label_field: str | None) -> Classes:
         tree.go_down_to(int(given[1]))
     else:
         tree.find_classes()
-    names = {label: path[0] if path else "" for label, path in tree.paths.items()}
+    names = {label: path[0].removesuffix(".zip!") if path else "" for label, path in tree.paths.items()}
     if strays := frozenset(folders.keys() - names):
         where = listed((folders[label] or "the archive's top" for label in sorted(strays)), 3)
         tree.notes.append(f"Left out {count(tree.images(strays), 'picture')} in no class's folder, in {where}.")
@@ -105,8 +106,19 @@ class _Tree:
                     self._check(below)
                     return
                 has_met_splits = True
-                self.notes.append(_merged(below))
+                below = self._without_unlabelled(below)
+                self.notes += [_merged(below)] if len(below) > 1 else []
             self._step_down()
+
+    def _without_unlabelled(self, splits: dict[str, set[str]]) -> dict[str, set[str]]:
+        """A split such as val/images, whose one folder is no class of those that have several."""
+        classes = {name for folders in splits.values() if len(folders) > 1 for name in folders}
+        only = {name: next(iter(folders)) for name, folders in splits.items() if len(folders) == 1}
+        unlabelled = {
+            name for name, folder in only.items() if classes and folder not in classes and _HOLDER.fullmatch(folder)
+        }
+        self.paths = {label: path for label, path in self.paths.items() if path[0] not in unlabelled}
+        return {name: folders for name, folders in splits.items() if name not in unlabelled}
 
     def _drop_strays(self) -> None:
         loose = [label for label, path in self.paths.items() if not path]

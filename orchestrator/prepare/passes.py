@@ -20,7 +20,7 @@ from feedbench.actors.prepare.formats import WRITERS
 from feedbench.actors.prepare.pieces import NO_LABEL, BadSample, FileRange, ReadTask, gather
 from feedbench.actors.prepare.rows import Fields
 from feedbench.actors.prepare.shards import Shard, Writing, Written
-from feedbench.actors.prepare.sources import folders, plain_text
+from feedbench.actors.prepare.sources import folders, plain_text, tars
 from feedbench.actors.prepare.sources.survey import Survey
 from feedbench.actors.prepare.sources.unpacking import worth_unpacking
 from feedbench.actors.prepare.spool import Bad, ReadConfig, SpoolStats
@@ -120,6 +120,13 @@ class Passes:
     def _leave_out_other_files(self) -> None:
         """Where the labels are no folders, these are samples that lack their image."""
         if not (self._classes and self._classes.are_folders):
+            for part, bad in self._other_files:
+                name = str(bad.place).removeprefix("member ")
+                if self._job.label_field != NO_LABEL and folders.is_metadata(name):
+                    raise UsageError(
+                        f"{redact(part.path)} holds the table {name}, which is not read within a tar. Unpack "
+                        "the archive."
+                    )
             for part, bad in self._other_files:
                 self._reject(part, replace(bad, no_image=False, has_sound_neighbours=bool(self._labels)), 0)
         elif self._other_files:
@@ -282,11 +289,13 @@ class Passes:
         counts, fields = Counter[int](), {name for spooled in self._spools.values() for name in spooled.label_fields}
         for shard in written:
             counts.update(shard.label_counts)
+        are_several_tars = len({part.path for part in self._parts if part.reader is tars.read}) > 1
         if classes or fields:
             say(in_words(counts, classes, fields))
         elif counts and self._job.label_field != NO_LABEL:
             note(
                 "No labels were found, in fields or as class folders, so every image is of class 0. See --label-field."
+                + (" If each tar is a class, give --label-field folder." if are_several_tars else "")
             )
 
     def _files_of(self, shard: Shard) -> ReadTask:

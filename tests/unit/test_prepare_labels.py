@@ -180,3 +180,19 @@ def test_exif_rotation_is_ignored_as_by_torchvision(kind):
     (exif := Image.Exif())[0x112] = 6
     Path("a").write_bytes(data := image_bytes(kind, exif=exif))
     assert decode.decode(data).shape == np.asarray(pil_loader("a")).shape == (30, 40, 3)
+
+
+def test_layouts_of_public_data_sets():
+    names = tree("tiny/train/n1/images", "tiny/train/n2/images")
+    found = classes(prepare(packed([*names, *tree("tiny/val/images")], "zip")))
+    assert found == {name: name.split("/")[2] for name in names}
+
+    Path(source := packed(tree("images"), "folder"), "labels.csv").write_text(
+        "filename,label\n0,a\n1.jpg,b\n2.jpg,b\n3.jpg,a"
+    )
+    assert classes(prepare(source)) == dict(zip(tree("images"), "abba", strict=True))
+    with pytest.raises(feedbench.UsageError, match="Unpack the archive"):
+        prepare(packed([*tree("images"), "labels.csv"], "tar.gz"))
+
+    tars = [shutil.move(packed([f"{name}_1.jpg"], "tar.gz"), f"{name}.tar.gz") for name in ("n1", "n2")]
+    assert classes(prepare(tars, label_field="folder")) == {"n1_1.jpg": "n1", "n2_1.jpg": "n2"}

@@ -4,6 +4,7 @@ import io
 import json
 import posixpath
 import unicodedata
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -32,7 +33,7 @@ def parts_of(images: list[File], metadata: list[FileRange], wanted: FieldSpec) -
         return _with_caption_files(images)
     folders = [_without_query(image.path).rpartition("/")[0] for image in images]
     classes = {folder: {FOLDER: redact(folder)} for folder in set(folders)}
-    described = _read_metadata(metadata, wanted)
+    described = _found_by_name(_read_metadata(metadata, wanted), images) if metadata else {}
     parts = []
     for image, folder in zip(images, folders, strict=True):
         fields: Any
@@ -77,6 +78,20 @@ def _read_metadata(metadata: list[FileRange], wanted: FieldSpec) -> dict[str, An
             else:
                 described[f"{shown}, line {place}"] = BadSample(f"no file_name among its fields {', '.join(row)}")
     return described
+
+
+def _found_by_name(described: dict[str, Any], images: list[File]) -> dict[str, Any]:
+    """Rows often name a file without its folder, or its ending. That will do where only one image is called so."""
+    paths = {_key(image.path) for image in images}
+    if described.keys() & paths:
+        return described
+    by_name = defaultdict(list)
+    for path in paths:
+        for name in {base_name(path), posixpath.splitext(base_name(path))[0]}:
+            by_name[name].append(path)
+    rows = Counter(map(base_name, described))
+    sure = {name: found[0] for name, found in by_name.items() if len(found) == 1 and rows[name] == 1}
+    return {sure.get(base_name(path), path): row for path, row in described.items()}
 
 
 def _take_file_name(row: dict[str, Any], wanted: FieldSpec) -> str | None:

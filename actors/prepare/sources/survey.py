@@ -185,6 +185,8 @@ def _choose(folder: str, files: list[File], wanted: FieldSpec, notes: list[str])
         kinds = []  # a table about the texts
     if len(kinds) > 1 and "JSON" in kinds:  # beside other data, .json files are descriptions of it
         kinds.remove("JSON")
+    if set(kinds) == {"tar", "Parquet"} and describe_tars(by_kind["Parquet"], by_kind["tar"]):
+        kinds = ["tar"]
     shards = {"tar", "MDS", "Arrow"} & set(kinds) or [f for f in by_kind["Parquet"] if not folders.is_metadata(f.path)]
     if by_kind["image"] and "image" in wanted.names and not shards:
         chosen = dict.fromkeys(by_kind["image"], "image")
@@ -213,6 +215,12 @@ def _choose(folder: str, files: list[File], wanted: FieldSpec, notes: list[str])
             f"Left out {len(left)} file(s) of other kinds in {folder}: {names}{', ...' if len(left) > 3 else ''}"
         )
     return chosen
+
+
+def describe_tars(tables: list[File], archives: list[File]) -> bool:
+    """As img2dataset leaves a table beside each shard."""
+    stems = {file.path.removesuffix(".tar") for file in archives}
+    return all(posixpath.splitext(file.path)[0] in stems for file in tables)
 
 
 def indexed(kind: str, files: list[File]) -> list[File]:

@@ -23,6 +23,7 @@ from feedbench.actors.prepare.pieces import (
     FileRange,
     Rows,
 )
+from feedbench.actors.prepare.rows import base_name
 from feedbench.actors.prepare.sources import streams
 from feedbench.actors.prepare.sources.folders import IMAGE_ENDINGS
 from feedbench.actors.prepare.sources.listing import is_litter
@@ -107,9 +108,13 @@ def read(part: FileRange, wanted: FieldSpec) -> Rows:
                 part.ended = start + first.offset
                 return
             if _is_a_picture_alone(first, wanted) and _stem_and_kind(first)[1] not in wanted.names["image"]:
-                yield from _pictures(chain([first], members), tar, wanted)
+                rows = _pictures(chain([first], members), tar, wanted)
             else:
-                yield f"member {stem}", _row(chain([first], members), tar, wanted)
+                rows = iter([(f"member {stem}", _row(chain([first], members), tar, wanted))])
+            for place, row in rows:
+                if wanted.label_field == "folder" and isinstance(row, dict):  # a tar with no folders is one itself
+                    row[FOLDER] = row[FOLDER] or base_name(part.path).partition(".")[0]
+                yield place, row
             tar.members.clear()  # type: ignore[attr-defined]
 
 
