@@ -78,7 +78,8 @@ class Results:
         timed = [result for result in self.results if result.rates]
         if by_tokens := dict.fromkeys(result.cell.dataset for result in timed if result.tokens_each):
             notes.append(
-                f"The batches of {listed(by_tokens)} differ in padding or length, so they are ranked by real tokens."
+                f"The batches of {listed(by_tokens)} data differ in padding or length, so they are ranked by "
+                "real tokens."
             )
             if self.run.job["step"].startswith("sleep"):
                 notes.append("sleep:MS takes as long for any batch, where a real step is quicker on a narrower one.")

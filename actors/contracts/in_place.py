@@ -21,7 +21,10 @@ class InPlace(Prepared):
     reads_all_columns: bool = False
     token_type: str | None = None
     block_size: int | None = None  # of LitData's TokensLoader, whose chunks have no samples of their own
+    mask_field: str | None = None  # of tokens that are stored with their padding
+    padded_to: int | None = None  # their length, where no other is asked for
     has_chat: bool = False
+    has_class_names: bool = False
     tokenizer_folder: str | None = None
     chat_template: str | None = None
     special_tokens: dict[str, str] = Field(default_factory=dict)
@@ -38,7 +41,7 @@ class InPlace(Prepared):
     @property
     def columns(self) -> list[str] | None:
         tops = {top for path in self.fields.values() for top in (path, path.partition(".")[0])}
-        tops |= {"tools"} if self.has_chat else set()
+        tops |= {"tools", "system"} if self.has_chat else {self.mask_field or ""}
         return None if self.reads_all_columns else [name for name in self.stored_columns if name in tops]
 
     def format_of(self, *formats: Format) -> Format:

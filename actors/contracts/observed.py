@@ -17,7 +17,7 @@ Fingerprints = dict[str, Array]  # by field, a number for each sample
 class Tokens(Frozen):
     """In those of an epoch's batches that were counted."""
 
-    samples: int
+    batches: int
     real: int
     positions: int  # with the padding
 

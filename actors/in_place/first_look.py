@@ -18,6 +18,7 @@ from feedbench.actors.prepare.sources import lit, mds, survey, tables, tars
 
 _READERS = {"webdataset": tars.read, "parquet": tables.read_parquet, "arrow": tables.read_arrow, "mds": mds.read}
 _ROWS, _FILES = 32, 8
+_MASK = "attention_mask"
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Look:
     fields: dict[str, str]
     columns: list[str]
     examples: dict[str, list[Any]] = field(default_factory=dict)  # by field
+    mask_field: str | None = None
 
 
 def _first_rows(found: Found) -> list[Any]:
@@ -51,9 +53,8 @@ def _first_rows(found: Found) -> list[Any]:
 
 
 def _is_image(value: Any) -> bool:
-    is_raw_in_mds = isinstance(value, BadSample) and "'pil'" in str(value)
     is_pixels = isinstance(value, np.ndarray) and value.ndim == 3 and value.dtype == np.uint8
-    return is_raw_in_mds or is_pixels or values.looks_like_image(values.unwrapped_image(value))
+    return is_pixels or values.looks_like_image(values.unwrapped_image(value))
 
 
 def _are_tokens(value: Any, is_named: bool) -> bool:
@@ -126,7 +127,11 @@ def first_look(
         fields[name] = path
     columns = list(dict.fromkeys(name for row in rows.rows for name in row))
     fields = {name: fields[name] for name in MODALITIES[modality].fields if name in fields}
-    return Look(modality, fields, columns, {name: rows.values(path) for name, path in fields.items()})
+    is_padded = modality == "tokens" and any(
+        not np.all(each) for each in rows.values(_MASK) if not isinstance(each, bytes)
+    )
+    examples = {name: rows.values(path) for name, path in fields.items()}
+    return Look(modality, fields, columns, examples, _MASK if is_padded else None)
 
 
 def _label(rows: _Rows, given: str | None) -> str | None:

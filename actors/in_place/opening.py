@@ -31,6 +31,7 @@ def shards_in_place(
     image_field: str | None = None,
     seq_len: int | None = None,
     tokenizer: str | None = None,
+    classes: Sequence[str] | None = None,
     reads_all_columns: bool = False,
     must_count: bool = True,
 ) -> InPlace:
@@ -52,7 +53,8 @@ def shards_in_place(
         built_in_sample=False,
         shard_samples=[count for _, count in shards],
         files={found.format + file.path.removeprefix(found.folder): file.size for file, _ in shards},
-        seq_len=block_size if has_blocks else length,
+        seq_len=block_size if has_blocks else None if look.mask_field else length,
+        classes=list(classes) if classes else None,
     )
     data = InPlace(
         folder=found.folder,
@@ -65,6 +67,11 @@ def shards_in_place(
         token_type=token_type,
         block_size=block_size if has_blocks else None,
         has_chat=any(map(is_chat, look.examples.get("text", ()))),
+        mask_field=look.mask_field,
+        padded_to=length if look.mask_field else None,
+        has_class_names=any(
+            isinstance(each, str | bytes) and not each.strip().isdigit() for each in look.examples.get("label", ())
+        ),
         stored_columns=look.columns,
     )
     return with_tokenizer(data, tokenizer) if tokenizer else data

@@ -88,7 +88,7 @@ class Loop:
                 if probe.looks_at_contents:
                     probe.look_at(batch, size)
                 if batches >= tokens.next_batch:
-                    tokens.add(batch, size, batches)
+                    tokens.add(batch, batches)
                 # For the live figures only. A GPU's marks cannot be read yet, so there it is the host's wait.
                 counters[WAITED_MICROSECONDS] += int(1e6 * ((arrived if on_host else now()) - asked))
                 if take_step:

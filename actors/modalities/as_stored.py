@@ -12,7 +12,7 @@ from feedbench.actors.modalities.chat import Chat
 from feedbench.actors.modalities.pipeline import Columns, IdsOnly, Pipeline, Sample, UserPipeline, Wrapping, rows_of
 from feedbench.actors.modalities.values import ABSENT, dig, is_chat, unwrapped_image
 
-_NAMED_CLASSES = 1000
+_UNLISTED_CLASSES = 1 << 20
 
 
 class AsStored(Wrapping):
@@ -21,6 +21,7 @@ class AsStored(Wrapping):
     def __init__(self, inner: Pipeline, data: InPlace, is_numbered: bool) -> None:
         self.inner, self._is_numbered = inner, is_numbered
         self._seq_len, self._token_type = data.manifest.seq_len, data.token_type
+        self._mask, self._classes = data.mask_field, {name: n for n, name in enumerate(data.manifest.classes or ())}
         self._chat = Chat(data.chat_template, data.special_tokens)
         self._paths = {
             field: data.fields.get(field)
@@ -50,10 +51,12 @@ class AsStored(Wrapping):
             return value
         if not is_chat(value):
             raise ValueError(f"is of type {type(value).__name__}, not text")
-        return self._chat.render(value, dig(row, "tools"))
+        return self._chat.render(value, row)
 
     def _tokens(self, value: Any, row: Sample) -> np.ndarray:
         tokens = np.frombuffer(value, self._token_type) if isinstance(value, bytes) else np.asarray(value)
+        if self._mask:
+            return tokens[np.asarray(dig(row, self._mask)) != 0]
         if self._seq_len and len(tokens) != self._seq_len:
             raise ValueError(
                 f"has {len(tokens):,} tokens, and the first had {self._seq_len:,}. Give --seq-len to cut and pad them"
@@ -66,11 +69,15 @@ class AsStored(Wrapping):
         return value
 
     def _label(self, value: Any, row: Sample) -> int:
-        """Nobody has listed the classes, so a name stands for a number of its own."""
+        """A name that nobody has listed stands for a large number, which no classifier would take for a class."""
+        if self._classes:
+            if (name := value.decode().strip() if isinstance(value, bytes) else str(value)) not in self._classes:
+                raise ValueError(f"is {name!r}, which is not among the classes")
+            return self._classes[name]
         try:
             return int(value)
         except (ValueError, TypeError):
-            return zlib.crc32(str(value).encode(errors="replace")) % _NAMED_CLASSES
+            return zlib.crc32(str(value).encode(errors="replace")) % _UNLISTED_CLASSES
 
     def _without_id(self, made: Any) -> Any:
         return made if self._is_numbered else {name: value for name, value in made.items() if name != "id"}

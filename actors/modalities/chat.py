@@ -35,9 +35,11 @@ class Chat:
             return "rendered with the tokenizer's chat template"
         return 'rendered plainly, as lines of "role: content", since the tokenizer has no chat template'
 
-    def render(self, turns: list[Any], tools: Any = None) -> str:
-        """Raises ValueError with the cause."""
-        messages = [_message(turn, number) for number, turn in enumerate(turns, 1)]
+    def render(self, turns: list[Any], row: Mapping[str, Any]) -> str:
+        """The row may hold `tools` and a `system` prompt beside the turns. Raises ValueError with the cause."""
+        messages, tools = [_message(turn, number) for number, turn in enumerate(turns, 1)], row.get("tools")
+        if (system := row.get("system")) and isinstance(system, str) and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
         if not self.template:
             return "".join(f"{each['role']}: {_plain_content(each)}\n" for each in messages)
         given = {"messages": messages, "tools": tools if isinstance(tools, list) else None, "documents": None}

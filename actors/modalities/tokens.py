@@ -48,7 +48,7 @@ class PaddedTokens(Pipeline):
 
 def pipeline(data: Prepared, seq_len: int) -> Pipeline:
     if not data.manifest.seq_len:
-        return PaddedTokens(seq_len)
+        return PaddedTokens(getattr(data, "padded_to", None) or seq_len)
     token_type = (
         data.token_type if isinstance(data, InPlace) else data.manifest.tokenizer and data.manifest.tokenizer.token_type
     )

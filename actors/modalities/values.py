@@ -1,5 +1,6 @@
 """A sample's values as sources store them: below other fields, in a list of one, or as a conversation's turns."""
 
+import io
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -37,6 +38,12 @@ def unwrapped_image(value: Any) -> Any:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     return value.get("bytes") or value.get("path") if isinstance(value, Mapping) else value
+
+
+def as_png(image: Any) -> bytes:
+    """Of a PIL image that was stored as raw pixels."""
+    (image.convert("RGB") if image.mode == "CMYK" else image).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def looks_like_image(first_bytes: Any) -> bool:

@@ -71,7 +71,9 @@ class FieldSpec:
         ]
         if self.reads_all or not (any if self.kind.is_packed else all)(found[field] for field in required):
             return present
-        known = {name for names in found.values() for name in names} | ({"tools"} if "text" in found else set())
+        known = {name for names in found.values() for name in names} | (
+            {"tools", "system", "attention_mask"} if "text" in found else set()
+        )
         return [name for name in present if name in known or ("label" in found and is_like_a_label(name))]
 
 

@@ -107,7 +107,7 @@ class Fields:
                 data = value.decode().encode()
             elif is_chat(value):
                 self.chat_fields.add(name)
-                data = self._chat.render(value, row.get("tools")).encode()
+                data = self._chat.render(value, row).encode()
             elif value is ABSENT:
                 raise BadSample(f"no field {name!r}. Its fields are {_listed(row)}{self._where_text_is(row)}")
             else:
@@ -154,6 +154,8 @@ class Fields:
         tokens = np.asarray(value, object if isinstance(value, list) and set(map(type, value)) - {int} else None)
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise BadSample(f"its field {name!r} is not a list of token ids")
+        if isinstance(mask := row.get("attention_mask"), list | np.ndarray) and len(mask) == len(tokens):
+            tokens = tokens[np.asarray(mask) != 0]
         if tokens.size and not 0 <= tokens.min() <= tokens.max() < vocab_size:
             raise BadSample(f"its tokens lie outside the {vocab_size:,} of --tokenizer. Give the one that made them")
         return tokens
@@ -208,7 +210,10 @@ class Fields:
         if value is not ABSENT:
             return next((key for key in (name, *row) if key in row and plain(key) == plain(name)), name)
         if self._wanted.label_field:
-            raise BadSample(f"no field {name!r}. Its fields are {_listed(row)}")
+            table = ". A table of labels must be called metadata.csv, and name the images in file_name" * (
+                FOLDER in row and len(row) <= 2
+            )
+            raise BadSample(f"no field {name!r}. Its fields are {_listed(row)}{table}")
         found = [key for key, each in leaves(row) if is_like_a_label(key) and isinstance(each, int | str | bytes)]
         if len(found) > 1:
             raise UsageError(f"the label may be {' or '.join(map(repr, found))}. Choose one with --label-field")

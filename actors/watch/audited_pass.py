@@ -57,7 +57,7 @@ class AuditedPass:
         if probe.looks_at_contents:
             probe.look_at(batch, size)
         if len(self._workers) >= probe.tokens.next_batch:
-            probe.tokens.add(batch, size, len(self._workers))
+            probe.tokens.add(batch, len(self._workers))
         self._workers.append(probe.watch.last)
         self.samples += size
         return size

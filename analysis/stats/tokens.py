@@ -10,7 +10,7 @@ def token_figures(epochs: Iterable[RankEpoch], samples_per_sec: float | None) ->
     samples = real = positions = 0.0
     for epoch in epochs:
         if epoch.tokens:
-            scale = epoch.samples / epoch.tokens.samples
+            scale = len(epoch.sizes) / epoch.tokens.batches
             samples += epoch.samples
             real, positions = real + scale * epoch.tokens.real, positions + scale * epoch.tokens.positions
     return {

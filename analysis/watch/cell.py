@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from feedbench.actors.contracts.record import NodeRecord
 from feedbench.actors.contracts.trial import OWN_DATA, Cell
 from feedbench.actors.contracts.watched import Making, WatchedRank
@@ -76,6 +78,16 @@ def _cell(ranks: list[WatchedRank], names: Counter[str]) -> Cell:
         ranks=len(ranks),
         options=settings.model_dump(include={"prefetch_factor", "persistent_workers", "pin_memory"}),
     )
+
+
+def _in_samples(rank: WatchedRank) -> WatchedRank:
+    """The timeline goes by a batch's first axis. An audited pass knows better, where batches are packed."""
+    line, one = rank.timeline, next(iter(rank.passes), None)
+    rows = line.sizes[line.pass_numbers == one.number][: len(one.epoch.sizes)] if one else ()
+    if not one or not len(rows) or abs((scale := one.epoch.sizes[: len(rows)].sum() / np.sum(rows)) - 1) < 0.01:
+        return rank
+    changes = {"samples": round(line.samples * scale), "sizes": line.sizes * scale}
+    return rank.model_copy(update={"timeline": line.model_copy(update=changes)})
 
 
 def _making(ranks: list[WatchedRank]) -> Making:
@@ -150,6 +162,7 @@ def _add_resources(result: WatchedCell, nodes: list[NodeRecord]) -> None:
 def watched_cell(
     ranks: list[WatchedRank], nodes: list[NodeRecord], names: Counter[str], samples: int | None, has_all_ranks: bool
 ) -> WatchedCell:
+    ranks = list(map(_in_samples, ranks))
     first, pace = ranks[0], pace_of([rank.timeline for rank in ranks])
     (audit, numbers), making, costs = audit_of(ranks, samples, has_all_ranks), _making(ranks), _costs(ranks)
     cell = _cell(ranks, names)

@@ -117,6 +117,8 @@ def waiting(result: WatchedCell) -> Iterator[str]:
         f"{figures['samples_per_sec']:,.0f} samples/s, over {count(pace.batches, 'batch')} in "
         f"{count(pace.passes, 'pass')} and {duration(pace.seconds)}."
     )
+    if figures["tokens_per_sec"]:
+        yield f"That is {figures['tokens_per_sec']:,.0f} real tokens/s, with {figures['padding_pct']:.1f}% padding."
     if not result.is_timed:
         yield IN_A_THREAD
         return

@@ -90,7 +90,8 @@ def _of_sharding(data: InPlace, sharding: Sharding | None) -> str:
         return f"{library} splits by samples, so these shards allow any number of ranks and workers."
     library = "WebDataset" if data.format == "webdataset" else "streaming Hugging Face data set"
     text = (
-        f"A stock {library} deals out whole shards, so past {sharding.most_readers:,} ranks x workers some would idle."
+        f"A stock {library} deals out whole shards, so some readers idle once ranks x workers exceed "
+        f"{sharding.most_readers:,}."
     )
     if sharding.uneven_ranks is None:
         text += " Whether its ranks would get equal numbers of batches takes a count, which `feedbench audit` makes."
@@ -121,7 +122,11 @@ def fair_sample_command(data: InPlace, job: Job) -> str:
     for field, path in data.fields.items() if not data.block_size else ():
         words += f"--{'text' if field == 'tokens' else field}-field", path
     words += ["--label-field", "none"] if "label" in manifest.kind.fields and "label" not in data.fields else []
-    words += ["--seq-len", manifest.seq_len] if manifest.seq_len else []
+    words += (
+        ["--seq-len", length]
+        if (length := manifest.seq_len or ("tokens" in data.fields and job.given("seq_len") and job.seq_len))
+        else []
+    )
     words += ["--tokenizer", job.tokenizer] if job.tokenizer else []
     return shlex.join(map(str, [*words, "--limit", min(int(float(f"{limit:.1g}")), manifest.samples), "--shuffle"]))
 
@@ -134,7 +139,11 @@ def notes_on(data: InPlace, job: Job, sharding: Sharding | None) -> list[str]:
     fields += ["no labels"] if "label" in manifest.kind.fields and "label" not in data.fields else []
     if "tokens" in data.fields:
         fields = [] if data.block_size else fields
-        fields.append(f"{manifest.seq_len:,} to a sample" if manifest.seq_len else f"cut or padded to {job.seq_len:,}")
+        fields.append(
+            f"{manifest.seq_len:,} to a sample"
+            if manifest.seq_len
+            else f"cut or padded to {data.padded_to or job.seq_len:,}"
+        )
     notes = [
         f"{data.folder} is read in place: {count(len(shards), f'{_NAMES[data.format]} shard')} of {about}{each} "
         "samples, "
@@ -142,8 +151,14 @@ def notes_on(data: InPlace, job: Job, sharding: Sharding | None) -> list[str]:
         f"{manifest.modality}, with {', '.join(fields)}. See --modality and the field flags.",
         *filter(None, [merged_splits(data.shards(data.format))]),
     ]
+    if unread := [repr(name) for name in data.stored_columns if name not in (data.columns or data.stored_columns)]:
+        notes[0] += f" Not used: {listed(unread, 12)}." if data.format != "webdataset" and not data.block_size else ""
     if not data.counted:
         notes.append("The samples were not counted, so an epoch's length is estimated from the shards' sizes.")
+    if data.has_class_names:
+        notes.append(
+            "The labels are names, so here each stands for a large number. To train, list the `classes` in the script."
+        )
     if manifest.chat_rendering:
         notes.append(f"The conversations are {Chat(data.chat_template).in_words}.")
     notes.append(_of_sharding(data, sharding))

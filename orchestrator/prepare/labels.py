@@ -44,8 +44,9 @@ def merged_splits(paths: Iterable[str]) -> str | None:
 
 def _merged(splits: Iterable[str]) -> str:
     return (
-        f"The splits {listed(sorted(splits))} are merged into one data set. Name only one in --input to keep them "
-        "apart."
+        f"The splits {listed(sorted(splits))} are merged into one data set. To keep them apart, give --input "
+        "only one's "
+        "files or folder, unpacked if need be."
     )
 
 

@@ -180,7 +180,7 @@ class Run:
             )
         if plan.job.profile and not plan.is_audit:
             plan.note("The profiler ran in each cell's first repeat, and slowed it.")
-        for message in plan.notes:
+        for message in () if plan.is_audit else plan.notes:  # an audit's results follow in seconds, with these
             note(message)
         if not self.record:
             self.record = RunRecord(

@@ -78,13 +78,16 @@ def _data_of(data: Prepared, seq_len: int) -> str:
         "text_field": fields.get("text") or fields.get("tokens"),
         "label_field": fields.get("label", "none") if data.manifest.modality == "images" else None,
         "image_field": fields.get("image"),
-        "seq_len": data.block_size or (seq_len if "tokens" in fields and not data.manifest.seq_len else None),
+        "seq_len": data.block_size
+        or (seq_len if "tokens" in fields and not (data.manifest.seq_len or data.padded_to) else None),
         "tokenizer": data.tokenizer_folder,
         "reads_all_columns": data.reads_all_columns,
     }
     lines = [repr(list(map(storage.absolute, data.manifest.inputs)))]
     lines += [f"{name}={value!r}" for name, value in settings.items() if value]
-    return "helpers.shards_in_place(\n" + "".join(f"        {line},\n" for line in lines) + "    )"
+    names = "        classes=None,  # to train, list the names: a label is then its place in the list\n"
+    arguments = "".join(f"        {line},\n" for line in lines) + names * data.has_class_names
+    return f"helpers.shards_in_place(\n{arguments}    )"
 
 
 def _name_of(transform: Reference) -> str | None:

@@ -5,12 +5,14 @@ import runpy
 import shlex
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from loaders.shards import SIZES, write
-from support import kinds, own, tasks_in_this_process
+from support import image_bytes, kinds, own, tasks_in_this_process
 
 import feedbench
-from feedbench import helpers
+from feedbench import helpers, transforms
 from feedbench.actors.in_place import counting
 from feedbench.orchestrator.cli.parser import parse
 
@@ -133,3 +135,20 @@ def test_what_cannot_be_read_in_place_is_named():
         with pytest.raises(feedbench.UsageError, match=cause):
             feedbench.audit(**settings)
     assert helpers.shards_in_place("two/a").fields == {"text": "content"}
+
+
+def test_stored_masks_and_class_names_reach_the_batch():
+    def batch(name, rows, **settings):
+        pq.write_table(pa.Table.from_pylist(rows), name)
+        data = helpers.shards_in_place(name, **settings)
+        pipeline = helpers.loader_context(data, transforms.shared(data), batch_size=2).pipeline
+        return pipeline.transform_and_collate([row | {"id": 0} for row in rows])
+
+    padded = [
+        {"input_ids": [5, 6, 9, 9], "attention_mask": [1, 1, 0, 0]},
+        {"input_ids": [9, 9, 9, 7], "attention_mask": [0, 0, 0, 1]},
+    ]
+    found = batch("a.parquet", padded)
+    assert (found["input_ids"].shape, found["input_ids"][found["attention_mask"]].tolist()) == ((2, 4), [5, 6, 7])
+    named = [{"image": image_bytes(), "label": name} for name in ("dog", "cat")]
+    assert batch("b.parquet", named, classes=["cat", "dog"])["label"].tolist() == [1, 0]

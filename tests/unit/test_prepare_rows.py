@@ -128,6 +128,7 @@ def test_conversations(prepare, tokenizer, capsys):
     share_gpt = [{"from": "human", "value": "Why <b>?"}, {"from": "gpt", "value": "So."}]
     source = write_jsonl("a.jsonl", [{"messages": TURNS}, {"conversations": share_gpt}])
     assert texts(prepare(source)) == ["user: Why <b>?\nassistant: So.\n"] * 2
+    assert texts(prepare(write_jsonl("c.jsonl", [{"system": "Be.", "messages": TURNS}])))[0].startswith("system: Be.\n")
     assert "rendered plainly" in capsys.readouterr().err
     Path(shutil.copytree(tokenizer, "chatty"), "chat_template.jinja").write_text(TEMPLATE)
     expected = AutoTokenizer.from_pretrained("chatty").apply_chat_template(TURNS, tokenize=False)

@@ -6,15 +6,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import cell_of, record_of, save_run
+from torch.utils.data import DataLoader
 
 import feedbench
 from feedbench import transforms
 from feedbench.actors.contracts.observed import Tokens
+from feedbench.actors.measure.loop import Loop
+from feedbench.actors.probe.probe import Probe
 from feedbench.actors.probe.tokens import TokenCount
+from feedbench.analysis.stats.tokens import token_figures
 
 
 def counted(batch):
-    (count := TokenCount()).add(batch, 1, 0)
+    (count := TokenCount()).add(batch, 0)
     return count.fields() and (count.real, count.positions)
 
 
@@ -29,6 +33,8 @@ def test_padding_is_found_with_or_without_a_mask(lengths, pad, on_the_left):
         (tokens, mask),
         tokens.numpy(),
     )
+    batches += (tokens, ~mask), {"chosen_input_ids": tokens, "chosen_attention_mask": mask}
+    batches += () if on_the_left else ({"tokens": tokens.T},)
     assert set(map(counted, batches)) == {(sum(lengths), mask.numel())}
 
 
@@ -44,9 +50,15 @@ def test_packed_tokens_have_no_padding_and_other_batches_no_tokens():
     assert set(map(counted, others)) == {None}
 
 
+def test_a_packed_batchs_tokens_are_shared_among_its_samples():
+    loader = DataLoader(range(64), 16, collate_fn=lambda rows: {"input_ids": torch.arange(640)[None]})
+    epoch = Loop(Probe("id"), None).epoch(loader, 0)
+    assert token_figures([epoch], epoch.samples)["tokens_per_sec"] == 4 * 640
+
+
 def with_tokens(record, real):
     epochs = [
-        each.model_copy(update={"tokens": Tokens(samples=1, real=real, positions=200)})
+        each.model_copy(update={"tokens": Tokens(batches=1, real=8 * real, positions=1600)})
         for each in record.ranks[0].epochs
     ]
     return record.model_copy(update={"ranks": [record.ranks[0].model_copy(update={"epochs": epochs})]})

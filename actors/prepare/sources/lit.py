@@ -1,12 +1,12 @@
 """LitData's chunks, read by the library. JPEGs stay the bytes that they were stored as."""
 
-import io
 import json
 from typing import Any
 
 import numpy as np
 
 from feedbench.actors.contracts import storage
+from feedbench.actors.modalities.values import as_png
 from feedbench.actors.prepare.pieces import FieldSpec, FileRange, Rows
 
 
@@ -42,8 +42,7 @@ def parts_of(folder: str, index: dict[str, Any]) -> list[FileRange]:
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "convert") and hasattr(value, "save"):  # stored as raw pixels
-        value.save(file := io.BytesIO(), "PNG", compress_level=1)
-        return file.getvalue()
+        return as_png(value)
     return (value.numpy().copy() if value.ndim else value.item()) if hasattr(value, "numpy") else value
 
 

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.loaders import BUILT_IN
+from feedbench.actors.modalities.values import as_png
 from feedbench.actors.prepare.pieces import MAX_SAMPLE_BYTES, TOO_LARGE, BadSample, FieldSpec, File, FileRange, Rows
 from feedbench.actors.prepare.sources import streams
 
@@ -78,6 +80,9 @@ def _value(encoding: str, data: bytes) -> Any:
         return int.from_bytes(data, "little", signed=encoding.startswith("int"))
     if encoding == "json":
         return json.loads(data)
+    if encoding == "pil":  # raw pixels, after their width, height and mode
+        width, height, letters = np.frombuffer(data, "<u4", 3).tolist()
+        return as_png(Image.frombytes(data[12 : 12 + letters].decode(), (width, height), data[12 + letters :]))
     if encoding.startswith("ndarray"):
         if missing := BUILT_IN["streaming"].how_to_install():
             raise UsageError(missing)
