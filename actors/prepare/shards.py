@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from feedbench.actors.prepare.formats import WRITERS
 
 SHUFFLED_BYTES = 64 << 20  # of a shard at a time
 _BATCH_BYTES = 4 << 20
+_CUTS_ON_A_MAP = 8
 
 
 class SpoolSlice(NamedTuple):
@@ -74,18 +75,17 @@ def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writin
 
 
 def spooled_batches(cuts: list[SpoolSlice]) -> Iterator[pa.RecordBatch]:
-    @lru_cache(64)
+    @cache
     def spool(location: str) -> Any:
         if storage.is_remote(location):
             return pa.ipc.open_file(storage.filesystem(location).open(location, cache_type="none"))
         return pa.ipc.open_file(pa.memory_map(location))
 
-    touched = 0
-    for cut in cuts:
-        yield (batch := spool(cut.spool).get_batch(cut.batch).slice(cut.start, cut.stop - cut.start))
-        if (touched := touched + batch.nbytes) > 4 * _BATCH_BYTES:  # which counts as our memory while it is mapped
+    for number, cut in enumerate(cuts):
+        if number % _CUTS_ON_A_MAP == 0:  # a map's pages count as our memory, and come 2 MB at a time
             spool.cache_clear()
-            touched = 0
+        batch = spool(cut.spool).get_batch(cut.batch).slice(cut.start, cut.stop - cut.start)
+        yield batch if batch.nbytes > _BATCH_BYTES // 4 else pa.concat_batches([batch])  # a copy lets the map go
 
 
 def _packed(runs: Iterator[pa.RecordBatch], seq_len: int) -> Iterator[pa.RecordBatch]:
