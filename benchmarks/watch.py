@@ -110,7 +110,7 @@ def with_lines(source, lines):
     def in_the_call(call):
         indent, rest, dataset = call[1], call[0].lstrip(" "), call[2]
         made = re.search(r"(?s)is made:\n(.*)\n# In the loop", lines)[1].replace("dataset", dataset).splitlines()
-        settings = "".join(f", {each}" for each in re.findall(r"(?m)^(\w+=\w+),", lines))
+        settings = "".join(f", {each}" for each in re.findall(r'(?m)^(\w+=[\w"]+),', lines))
         return (
             "".join(f"{indent}{line}\n" for line in ["global recipe"] * bool(indent) + made)
             + indent

@@ -30,7 +30,8 @@ def _lines(changes: ScriptChanges, loader: ScriptLoader) -> Iterator[str]:
     if not found:
         yield f"# Change nothing: no setting that was tried is 3% faster than the script's {rate:,.0f} samples/s."
         return
-    if settings := [each for each in found if each["setting"] != "transform"]:
+    needs_fork = loader.settings.uses_fork_server and changes.tuned.cell.num_workers
+    if (settings := [each for each in found if each["setting"] != "transform"]) or needs_fork:
         yield "# In TrainingArguments:" if loader.by_trainer else f"# In the DataLoader, at {loader.made_at}:"
         for each in settings:
             name = (
@@ -39,7 +40,7 @@ def _lines(changes: ScriptChanges, loader: ScriptLoader) -> Iterator[str]:
                 else each["setting"]
             )
             yield f"{name}={each['value']},  # was {each['was']}: {_gain(each['gain'])}"
-        if loader.settings.uses_fork_server and changes.tuned.cell.num_workers and not loader.settings.num_workers:
+        if needs_fork:
             yield f'{"dataloader_" * loader.by_trainer}multiprocessing_context="fork",  # as it was measured'
     if "transform" in changes.changed:
         yield (

@@ -1,10 +1,18 @@
 """Every loader against a store that is 30 ms away: a public bucket, another region, and odd names."""
 
+import io
 import json
+import shutil
+from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
+from loaders.shards import SIZES, write
 from s3_store import PRIVATE, PUBLIC, far_away, pointed_at, s3_store, upload, without_credentials
-from support import cli, needs
+from support import cli, image_bytes, needs, tasks_in_this_process
+
+import feedbench
+from feedbench.actors.contracts import storage
 
 pytestmark = needs("weed")
 REMOTE = ["webdataset", "streaming", "ray", "hf", "hf-map", "litdata"]
@@ -57,3 +65,30 @@ def test_a_download_while_the_loader_is_built_is_on_the_clock(store, data_dir):
     assert copying["epoch_seconds"] > copying["build_sec"] > 12 * 0.03
     assert copying["samples_per_sec"] < copying["later_epochs_samples_per_sec"] / 2
     assert (copying["diagnosis"]["bound_by"], streaming["diagnosis"]["bound_by"] != "download") == ("download", True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", ["webdataset", "mds", "litdata", "parquet", "arrow"])
+def test_shards_are_read_in_place_and_nothing_is_written_there(store, format):
+    compression = "zstd" if format in ("mds", "litdata") else None
+    upload(Path(write(format, "text", "shards", compression=compression)), folder := f"{PRIVATE}/in place/{format}")
+    before = storage.sizes(folder)
+    result = cli("audit", "--input", folder, "--ranks", 2, "--num-workers", 1, "--batch-size", 10, "--json")
+    assert result.returncode == 0, result.stderr
+    assert {cell["epochs"][0]["unique"] for cell in json.loads(result.stdout)["cells"]} == {sum(SIZES)}
+    assert storage.sizes(folder) == before
+
+
+def test_a_zip_is_shuffled_from_and_to_the_store_and_small_shards_are_told(store):
+    for number in range(40):
+        (path := Path(f"pets/{'ab'[number // 20]}/{number}.jpg")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(image_bytes())
+    shutil.make_archive("archives/pets", "zip", "pets")
+    upload(Path("archives"), f"{PRIVATE}/archives")
+    settings = {"modality": "images", "formats": "parquet", "shards": 2, "on_bad_sample": "skip"}
+    with tasks_in_this_process():
+        prepared = feedbench.prepare(input=f"{PRIVATE}/archives/pets.zip", output_dir=f"{PRIVATE}/pets", **settings)
+    first = pq.read_table(io.BytesIO(storage.read(prepared.shards("parquet")[0])))
+    assert (prepared.manifest.classes, set(first["label"].to_pylist())) == (["a", "b"], {0, 1})
+    planned = cli("run", "--data-dir", f"{PRIVATE}/pets", "--loader", "hf", "--dry-run", "--json")
+    assert "small for an object store" in planned.stdout

@@ -120,7 +120,9 @@ def test_shards_are_equal_and_take_each_unit_once(batches, per_sample, data):
     units = [(str(s), b, u) for s, counts in enumerate(batches) for b, n in enumerate(counts) for u in range(n)]
     if samples := len(units) // per_sample:
         sizes = shard_sizes(samples, 0, data.draw(st.integers(1, samples)), None)
-        shards = list(cut_shards(sizes, [(str(s), counts) for s, counts in enumerate(batches)], per_sample))
+        shards = list(
+            cut_shards(sizes, [(str(s), counts) for s, counts in enumerate(batches)], per_sample, iter([(0, samples)]))
+        )
         taken = [
             (cut.spool, cut.batch, u) for shard in shards for cut in shard.cuts for u in range(cut.start, cut.stop)
         ]
@@ -405,6 +407,8 @@ def test_a_full_disk_is_named_and_gets_its_room_back(tokenizer):
     Path("fills.py").write_text(
         "import os, shutil, subprocess, feedbench\n"
         "from feedbench.orchestrator.cluster import connection\n"
+        "from feedbench.orchestrator.prepare.room import Room\n"
+        "Room.expect = lambda *_, **__: None  # as if another program filled the disk meanwhile\n"
         "os.makedirs('linked/text'), os.mkdir('small'), os.symlink('../../small', 'linked/text/mds')\n"
         "with connection.connect():\n"
         "    for size, output, formats in [('500k', 'small', 'mds'), ('500k', 'linked', 'mds'),\n"

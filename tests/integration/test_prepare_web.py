@@ -108,7 +108,7 @@ def test_urls_are_read_and_their_signatures_are_not_kept(server, tokenizer):
     assert "hush" not in prepared.manifest.model_dump_json()
     server.faults = {"refused.jsonl": [{"status": 403}]}
     causes = {"absent.jsonl": r"no such file \(HTTP 404", "refused.jsonl": "HTTP 403", "bad.jsonl": "not valid JSON"}
-    for name, cause in (causes | {"unknown": "is not JSON Lines"}).items():
+    for name, cause in (causes | {"unknown": "is no JSON, CSV"}).items():
         with pytest.raises(UsageError, match=cause) as raised:
             feedbench.prepare(input=signed % name, tokenizer=tokenizer)
         assert name in str(raised.value)

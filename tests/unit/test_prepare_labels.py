@@ -1,5 +1,6 @@
 """Labels, shuffling, --limit and room."""
 
+import gzip
 import io
 import os
 import re
@@ -7,6 +8,7 @@ import shutil
 import tarfile
 import zipfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,9 @@ from PIL import Image
 from support import image_bytes, stored, write_jsonl
 
 import feedbench
+from feedbench.actors.contracts.modality import MODALITIES
 from feedbench.actors.modalities import decode
+from feedbench.orchestrator.prepare import room
 from feedbench.orchestrator.prepare.sharding import cut_shards, shard_sizes, shuffled_runs
 
 JPEG = image_bytes()
@@ -196,3 +200,15 @@ def test_layouts_of_public_data_sets():
 
     tars = [shutil.move(packed([f"{name}_1.jpg"], "tar.gz"), f"{name}.tar.gz") for name in ("n1", "n2")]
     assert classes(prepare(tars, label_field="folder")) == {"n1_1.jpg": "n1", "n2_1.jpg": "n2"}
+
+
+def test_the_room_for_one_long_stream_is_known_from_its_beginning(monkeypatch, tokenizer, capsys):
+    monkeypatch.setattr(room, "_LOOKED_AT_BYTES", 2 << 20)
+    monkeypatch.setitem(MODALITIES, "text", replace(MODALITIES["text"], piece_bytes=1 << 20))
+    rng, usage = np.random.default_rng(0), shutil.disk_usage(".")
+    lines = (b'{"text": "%b"}\n' % rng.bytes(500).hex().encode() for _ in range(20_000))
+    Path("a.jsonl.gz").write_bytes(gzip.compress(b"".join(lines), 1))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=20 * 10**6))
+    with pytest.raises(feedbench.UsageError, match=r"needs about [34]\d"):
+        prepare("a.jsonl.gz", modality="text", tokenizer=tokenizer)
+    assert "Reading" not in capsys.readouterr().err
