@@ -57,7 +57,7 @@ def read(part: FileRange, wanted: FieldSpec) -> Rows:
     with storage.scratch_folder() as scratch:
         source = litdata_compat.source(folder, str(scratch), is_compressed, block_size)
         dataset = StreamingDataset(**source, serializers={"jpeg": BytesSerializer()})
-        dataset.on_demand_bytes = False  # or it asks the store for each sample, which fails on compressed chunks
+        dataset[:0]  # after a slice it fetches whole chunks. Single samples fail where those are compressed
         for index in range(part.start, part.stop or 0):
             part.lines += 1
             sample = dataset[index]
