@@ -83,6 +83,11 @@ class Results:
             )
             if self.run.job["step"].startswith("sleep"):
                 notes.append("sleep:MS takes as long for any batch, where a real step is quicker on a narrower one.")
+        with_tokens = {result.cell.dataset for result in timed if result.figures["tokens_per_sec"]}
+        if blind := dict.fromkeys(
+            r.cell.loader for r in timed if r.cell.dataset in with_tokens and not r.figures["tokens_per_sec"]
+        ):
+            notes.append(f"No tokens were found in the batches of {listed(blind)}, so all are ranked by samples.")
         if self.run.job.get("cache") == "cold":
             if stayed := [r for r in timed if (r.figures["resident_fraction"] or 0) > 0.1]:
                 most = max(result.figures["resident_fraction"] or 0 for result in stayed)

@@ -87,3 +87,10 @@ def test_padding_to_the_longest_keeps_every_token(data_dir):
         width = batch["input_ids"].shape[1]
         assert width == whole["attention_mask"].sum(1).max() < 64
         assert torch.equal(batch["input_ids"], whole["input_ids"][:, :width])
+
+
+def test_a_loader_whose_tokens_are_not_seen_is_named():
+    save_run("out", [with_tokens(record_of(cell_of("a.py:seen"), 1000), 74), record_of(cell_of("b.py:unseen"), 900)])
+    assert feedbench.report("out").notes == [
+        "No tokens were found in the batches of b.py:unseen, so all are ranked by samples."
+    ]
