@@ -14,7 +14,8 @@ import psutil
 from feedbench.actors.metrics.family import family
 
 _EVENTS = frozenset(("open", "os.scandir", "os.listdir"))
-_NOT_DATA = tuple(f"{folder}/" for folder in ("/proc", "/sys", "/dev", "/etc", "/usr/lib", sys.prefix, sys.base_prefix))
+_PYTHON = sys.prefix, sys.base_prefix, os.path.realpath(sys.prefix), os.path.realpath(sys.base_prefix)
+_NOT_DATA = tuple(f"{folder}/" for folder in ("/proc", "/sys", "/dev", "/etc", "/usr/lib", *_PYTHON))
 _CODE = (".py", ".pyc", ".so", " (deleted)")
 _ENOUGH_TO_JUDGE = 1000
 MOST_LISTED = 200_000

@@ -186,7 +186,8 @@ class Session:
             for name, fields in unsaved:
                 files.save(name, fields)
         except Exception as error:
-            self.failed(error)
+            self.is_over = True
+            note_fault(error)
 
     def finish(self) -> None:
         if self._pid == os.getpid() and self._saver and not self._ending.is_set():

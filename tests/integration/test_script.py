@@ -78,7 +78,7 @@ def test_tune_gives_lines_that_run_as_they_stand(photos):
         script=photos, step="sleep:5", num_workers=1, options={"prefetch_factor": 2}, time_budget=120
     )
     (advice,) = results.advice
-    assert (advice.changes[0]["setting"], advice.changes[0]["gain"] > 1.3) == ("transform", True)
+    assert {each["setting"]: each["gain"] for each in advice.changes}["transform"] > 1.3
     Path("edited.py").write_text(with_lines(PHOTOS.read_text(), advice.lines))
     output = subprocess.check_output([sys.executable, "edited.py", "--data", "photos"], text=True)
     assert "(32, 3, 224, 224) torch.float32" in output

@@ -134,6 +134,7 @@ def breaks_the_probe():
     def broken(*_, **__):
         raise ZeroDivisionError("confidential")
 
+    torch.multiprocessing.set_start_method("fork")  # so that the workers are broken too
     loader = DataLoader(Points(), 8, num_workers=int(sys.argv[3]))
     setattr(sys.modules[f"feedbench.actors.{sys.argv[2].rpartition('.')[0]}"], sys.argv[2].rpartition(".")[2], broken)
     print("batches", sum(1 for _ in loader))
