@@ -39,5 +39,5 @@ lint: setup
 
 # Needs uv. Versions that are already pinned stay, unless setup.cfg rules them out.
 pins:
-	uv pip compile setup.cfg --extra dev --universal --python-version 3.14 --no-header --no-annotate -q -o requirements.txt
+	uv pip compile setup.cfg --all-extras --universal --python-version 3.14 --no-header --no-annotate -q -o requirements.txt
 	echo mosaicml-streaming==0.13.0 >>requirements.txt

@@ -44,6 +44,7 @@ class Results:
     def __init__(self, folder: str, run: RunRecord, trials: list[TrialSummary], files: Collection[str] = ()) -> None:
         """`files` are the names in the run's folder."""
         self.folder, self.run = folder, run
+        self.samples_of_tune = {name for name, info in run.datasets.items() if info.sample_of}
         self._values: dict[tuple[str, str], set[str]] = defaultdict(set)  # that each loader's options take
         for cell in run.cells:
             for key, value in cell.options.items():
@@ -135,7 +136,7 @@ class Results:
             other
             for other in (*self.results, *self.never_run)
             if not is_ranked(other)
-            and (other.cell.dataset, other.cell.ranks) == (cell.dataset, cell.ranks)
+            and (other.cell.data, other.cell.ranks) == (cell.data, cell.ranks)
             and contest.batch_size in (None, other.cell.batch_size)
         ]
         answer = Answer(contest, left_out, self.run, self.folder, self.label)

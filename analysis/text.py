@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from feedbench.actors.contracts.layout import Loss
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -32,3 +34,7 @@ def duration(seconds: float) -> str:
         if seconds >= least * length:
             return f"{seconds / length:,.{int(seconds < 10 * length)}f} {unit}"
     return f"{1000 * seconds:.{0 if seconds >= 0.01 else 1 if seconds >= 0.001 else 2}f} ms"
+
+
+def fidelity_in_words(loss: Loss | None) -> str:
+    return f"lossy at {loss.psnr_db:.1f} dB" if loss else "exact"

@@ -59,7 +59,7 @@ def source(path: str, scratch: str, is_compressed: bool = False, block_size: int
 
 
 def source_of(path: str, ctx: LoaderContext) -> dict[str, Any]:
-    return source(path, ctx.scratch, getattr(ctx.data, "compressed", False), getattr(ctx.data, "block_size", None))
+    return source(path, ctx.scratch, ctx.data.is_compressed, getattr(ctx.data, "block_size", None))
 
 
 def with_ids(base: Any) -> Any:

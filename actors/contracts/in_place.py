@@ -35,6 +35,10 @@ class InPlace(Prepared):
         return f"{self.tokenizer_folder}/tokenizer.json"
 
     @property
+    def is_compressed(self) -> bool:
+        return self.compressed
+
+    @property
     def a_file(self) -> str:
         return self.shards(self.format)[0]
 

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, PlainSerializer, PlainValidator, model_validator
 
 from feedbench.actors.contracts.base import Frozen
+from feedbench.actors.contracts.imitation import Storage
+from feedbench.actors.contracts.layout import DatasetName
 from feedbench.actors.contracts.modality import MODALITIES, ModalityName
 from feedbench.actors.contracts.names import Padding
 from feedbench.actors.contracts.settings import (
@@ -123,7 +125,12 @@ class TrialSettings(Settings):
 class Job(TrialSettings):
     loader: Annotated[OneOrMore[Function] | None, Setting("{loaders}, or your file.py:fn", "L", _GRID)] = None
     dataset: Annotated[
-        OneOrMore[ModalityName] | None, Setting(f"of {', '.join(MODALITIES)} (all that are prepared)", "M", _GRID)
+        OneOrMore[DatasetName] | None,
+        Setting(f"{', '.join(MODALITIES)}, or a --name of prepare (all that are prepared)", "NAME", _GRID),
+    ] = None
+    imitate_storage: Annotated[
+        OneOrMore[Storage] | None,
+        Setting("serve the data as s3, or with this delay and bandwidth; none is the disk", "s3|MS:MBPS", _GRID),
     ] = None
     batch_size: Annotated[OneOrMore[Annotated[Positive, Field(le=1 << 24)]], Setting("for each rank", "N", _GRID)] = (
         Field(default=[64])
@@ -140,6 +147,9 @@ class Job(TrialSettings):
     all: Annotated[
         bool, Setting("every loader and data set, at batch sizes 32, 64 and 128", group=_GRID, tags=("unsaved",))
     ] = False
+    layouts: Annotated[
+        bool, Setting("try no other layouts of the data", group=_GRID, tags=("incidental",), only_for=("tune",))
+    ] = True
     repeats: Annotated[
         Positive | None,
         Setting("so many for every cell, in place of as many as it needs", "N", _TRIAL, audit_default=1),
@@ -219,6 +229,8 @@ class Job(TrialSettings):
             raise ValueError(f"give --input or {'--samples' if self.samples else '--data-dir'}, not both")
         if self.input and len({*(self.dataset or ()), *filter(None, [self.modality])}) > 1:
             raise ValueError("the shards in --input are one data set, of one modality")
+        if self.input and not set(self.dataset or ()) <= set(MODALITIES):
+            raise ValueError("--dataset names prepared data, and --input your own shards. Give one of them")
         if self.padding and (self.collate or self.transform):
             raise ValueError("--padding is the shared transform's. Your own --collate or --transform does its own")
         return self

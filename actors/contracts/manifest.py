@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
 
 import orjson
@@ -10,8 +11,9 @@ from pydantic import Field, ValidationError
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.layout import Layout, Loss, is_name
 from feedbench.actors.contracts.modality import MODALITIES, Modality, ModalityName
-from feedbench.actors.contracts.names import FORMATS, Format
+from feedbench.actors.contracts.names import FORMATS, UNCOMPRESSED_FORMATS, Format
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = 1
@@ -52,6 +54,14 @@ class Manifest(Frozen):
     tokenizer: TokenizerInfo | None = None
     shuffled: bool = False  # by prepare
     chat_rendering: Literal["template", "plain"] | None = None  # where the source held conversations
+    source: str | None = None  # a digest of the input files and fields, which all layouts of them share
+    loss: Loss | None = None  # None where every pixel is the source's
+    full_samples: int | None = None  # about how many there would be without --limit
+    prepare_seconds: float | None = None  # for all its formats
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**{name: self.settings[name] for name in Layout.model_fields if name in self.settings})
 
     @property
     def kind(self) -> Modality:
@@ -87,7 +97,13 @@ class Prepared(Frozen):
     def tokenizer_file(self) -> str:
         return f"{self.folder}/tokenizer/tokenizer.json"
 
+    @property
+    def is_compressed(self) -> bool:
+        return self.manifest.layout.compression != "none"
+
     def path(self, format: str) -> str:
+        if format in UNCOMPRESSED_FORMATS and self.is_compressed:
+            raise UsageError(f"{self.folder} is compressed, and the {format} format cannot be.")
         if format not in self.manifest.formats:
             raise UsageError(
                 f"{self.folder} has no {format!r} format, only {', '.join(self.manifest.formats)}. "
@@ -149,6 +165,16 @@ def open_prepared(folder: str) -> Prepared | None:
         return Prepared(folder=folder, manifest=Manifest.model_validate(fields))
     except (orjson.JSONDecodeError, ValidationError) as error:
         raise UsageError(f"{location} is damaged, or feedbench did not write it. Choose another folder.") from error
+
+
+def all_prepared(folder: str) -> dict[str, Prepared]:
+    """The data sets in a folder, by name. One of a modality's own name must be sound: any other may be a stranger's."""
+    found = {name: data for name in MODALITIES if (data := open_prepared(f"{folder}/{name}"))}
+    for name in storage.children(folder):
+        with suppress(UsageError, OSError):
+            if name not in MODALITIES and is_name(name) and (data := open_prepared(f"{folder}/{name}")):
+                found[name] = data
+    return found
 
 
 def require_prepared(location: str | os.PathLike[str] | Prepared) -> Prepared:

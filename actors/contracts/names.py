@@ -2,9 +2,12 @@
 
 from typing import Literal, get_args
 
-Format = Literal["parquet", "webdataset", "mds", "litdata", "arrow", "files"]
+Format = Literal["parquet", "webdataset", "mds", "litdata", "arrow", "files", "memmap", "array_record"]
 FORMATS: tuple[Format, ...] = get_args(Format)
-SHARDED_FORMATS = FORMATS[:-1]  # which prepare writes unless it is told otherwise
+SHARDED_FORMATS = FORMATS[:5]  # which prepare writes unless it is told otherwise
+UNCOMPRESSED_FORMATS: tuple[Format, ...] = ("arrow", "files", "memmap")  # their readers take the bytes as they lie
+INDEX_FILE, MEMMAP_FILE = "index.json", "tokens.bin"
+OWN_DATA = "own"  # in place of a data set's name
 PLAIN_LOADER = "torch"
 OUR_LOADER = "arrow"
 TINY_MODEL = "tiny"

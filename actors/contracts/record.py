@@ -15,7 +15,8 @@ from feedbench.actors.contracts.declaration import Declaration
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.job import Step
-from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.layout import Layout, Loss
+from feedbench.actors.contracts.manifest import Manifest, Prepared
 from feedbench.actors.contracts.names import TINY_MODEL
 from feedbench.actors.contracts.observed import Delivered, Help, Inside, Memory, Reread, Resume, Setup, Stage, Tokens
 from feedbench.actors.contracts.packing import packed
@@ -64,6 +65,8 @@ class Usage(Frozen):
     cpu_seconds: float
     memory_bytes: int | None
     fetched_bytes: int | None = None
+    requests: int | None = None
+    store_cpu_seconds: float = 0  # of an imitated store's server, which is no part of `cpu_seconds`
     early: tuple[int, float] | None = None  # the rank's batches and `cpu_seconds` at a moment of a window's warm-up
 
 
@@ -159,6 +162,7 @@ class TrialRecord(Frozen):
     data_bytes: int | None = None
     remote: bool = False  # the data is on an object store
     own_data: bool
+    modality: str | None = None
     in_place: bool = False
     samples_are_estimated: bool = False  # of shards in place, from their sizes
     step: Step
@@ -199,8 +203,9 @@ class TrialRecord(Frozen):
             stored_shuffled=spec.stored_shuffled or bool(spec.data and spec.data.manifest.is_in_random_order),
             whole_samples=spec.whole_samples,
             data_bytes=spec.data_bytes,
-            remote=bool(spec.data and storage.is_remote(spec.data.folder)),
+            remote=spec.is_remote,
             own_data=spec.data is None,
+            modality=spec.data and spec.data.manifest.modality,
             in_place=isinstance(spec.data, InPlace),
             samples_are_estimated=isinstance(spec.data, InPlace) and not spec.data.counted,
             step=spec.step,
@@ -220,13 +225,24 @@ class DatasetInfo(Frozen):
     seq_len: int | None = None
     shuffled: bool = False  # by prepare
     chat_rendering: str | None = None
+    modality: str | None = None
+    source: str | None = None  # equal for the layouts of one input
+    tokenizer: str | None = None  # its digest
+    layout: Layout = Field(default_factory=Layout)
+    loss: Loss | None = None
+    full_samples: int | None = None  # of the data that these are a part of
+    bytes_by_format: dict[str, int] = Field(default_factory=dict)
+    prepare_seconds: float | None = None
+    sample_of: str | None = None  # the data set that `tune` made it from, for this run alone
+    prepare_command: str | None = None  # which writes such a sample's layout whole
     in_place: dict[str, Any] | None = None  # its `format`, `fields`, whether it was `counted`, and its `sharding`
 
     @classmethod
     def of(cls, data: Prepared, sharding: dict[str, Any] | None = None) -> "DatasetInfo":
-        facts = data.manifest.model_dump(
-            include={"fingerprint", "built_in_sample", "seq_len", "shuffled", "chat_rendering"}
-        )
+        manifest, own = data.manifest, cls.model_fields.keys() - {"tokenizer"}
+        facts = {name: getattr(manifest, name) for name in own & {*Manifest.model_fields, "layout"}}
+        facts["tokenizer"] = manifest.tokenizer and manifest.tokenizer.digest
+        facts["bytes_by_format"] = {name: data.bytes_of(name) for name in manifest.formats}
         if data.is_in_place:
             facts["in_place"] = data.model_dump(include={"format", "fields", "counted"}) | {"sharding": sharding}
         return cls(folder=data.folder, samples=data.manifest.samples, shards=len(data.manifest.shard_samples), **facts)

@@ -3,6 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
+from feedbench.actors.contracts.imitation import BUCKET
 from feedbench.actors.contracts.store_errors import StoreError, explain
 
 Environment = tuple[tuple[str, str], ...]
@@ -23,6 +24,13 @@ _known: dict[tuple[str, Environment], S3Access] = {}
 
 def is_s3(location: str) -> bool:
     return location.startswith(("s3://", "s3a://"))
+
+
+def keys_for_other_processes(location: str) -> dict[str, str]:
+    """An imitated store's key is known only to its trial's ranks. Real credentials are never handed on."""
+    if not location.startswith(f"s3://{BUCKET}/"):
+        return {}
+    return {"access_key": os.environ["AWS_ACCESS_KEY_ID"], "secret_key": os.environ["AWS_SECRET_ACCESS_KEY"]}
 
 
 def environment() -> Environment:

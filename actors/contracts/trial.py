@@ -4,14 +4,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.fingerprint import Depth
 from feedbench.actors.contracts.job import TrialSettings
 from feedbench.actors.contracts.manifest import Prepared
+from feedbench.actors.contracts.names import Padding
 from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.secrets import redact, secret_arguments, secrets_in
 
-OWN_DATA = "own"
 # A trial beside a cell's repeats: a whole epoch's quick audit, or the shared transform in place of the user's.
 Probe = Literal["audit", "shared"]
 
@@ -26,6 +27,12 @@ class Cell(Frozen):
     num_workers: int
     ranks: int
     options: dict[str, Any]
+    storage: str | None = None  # the object store that is imitated, as MS:MBPS
+
+    @property
+    def data(self) -> tuple[str, str]:
+        """Only cells that read the same data from the same storage are ranked together."""
+        return self.dataset, self.storage or ""
 
     @property
     def is_built_in(self) -> bool:
@@ -58,10 +65,12 @@ class TrialSpec(TrialSettings):
     needs_real_batch: bool = False  # to warm the model, where we cannot make up a batch of the right shape
     transform: Reference | None = None
     collate: Reference | None = None
+    padding: Padding | None = None
     decode: bool = True
     max_seconds: float | None = None  # of an epoch, or of all of a quick audit
     cache: Literal["auto", "warm", "cold"] | None = None  # type: ignore[assignment]  # an audit leaves it alone
     count_downloads: bool = False
+    formats: list[str] = Field(default_factory=list)  # that the loader may read
     data_bytes: int | None = None  # of the format that a built-in loader reads
     set_up_timeout: float = 900  # --stall-timeout is for the loader: our own work before it gets at least this long
     use_gpu: bool = False
@@ -71,6 +80,10 @@ class TrialSpec(TrialSettings):
     @property
     def name(self) -> str:
         return trial_name(self.cell, self.repeat, self.screening, self.probe)
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.cell.storage or (self.data and storage.is_remote(self.data.folder)))
 
     def redact(self, text: str) -> str:
         """For all that a user's code prints or raises, before it is cut short."""

@@ -3,6 +3,7 @@
 This table imports none of their libraries, so the driver can check a job without them.
 """
 
+import shlex
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -40,6 +41,11 @@ class LitDataOptions(TorchOptions):
     shm_coalesce_threshold_bytes: NonNegativeInt = 0  # one shared segment for each batch, however small
 
 
+class BackendOptions(Frozen):
+    backend: Literal["thread", "process"] = "thread"
+    prefetch_factor: PositiveInt = 2
+
+
 class RayOptions(Frozen):
     local_shuffle_buffer_size: PositiveInt | None = None
     prefetch_batches: NonNegativeInt = 2
@@ -62,7 +68,8 @@ class LoaderSpec:
     copies_first: bool = False  # all of the data, while it is built
     misreads: tuple[str, ...] = ()  # what its library takes for syntax in a path
     misreads_remote: tuple[str, ...] = ()  # and in a URI too
-    installed_apart: str | None = None  # a requirement that setup.cfg cannot hold
+    installed_apart: tuple[str, ...] = ()  # pip's arguments, where feedbench's own install does not bring its libraries
+    field: str | None = None  # that a modality must have
     uses_botocore: bool = True  # for S3, so that we can count what it fetches
 
     @property
@@ -73,7 +80,7 @@ class LoaderSpec:
         """None where it is there."""
         if not self.installed_apart or all(map(find_spec, self.libraries.values())):
             return None
-        return f"{', '.join(self.libraries)} is not installed. Run: pip install --no-deps '{self.installed_apart}'"
+        return f"{', '.join(self.libraries)} is not installed. Run: pip install {shlex.join(self.installed_apart)}"
 
     @property
     def formats(self) -> tuple[Format, ...]:
@@ -87,6 +94,8 @@ class LoaderSpec:
 _URL_MARKS = ("?", "#")
 _PREFETCH: dict[str, list[Any]] = {"prefetch_factor": [2, 8]}
 _BUFFER: dict[str, list[Any]] = {"shuffle_buffer": [1000, 200, 5000]}
+
+_BACKENDS: dict[str, list[Any]] = {"backend": ["thread", "process"]}
 
 _DATASETS = {"datasets": "datasets", "torchdata": "torchdata"}
 
@@ -105,7 +114,7 @@ BUILT_IN = {
         StreamingOptions,
         _PREFETCH | {"shuffle_algo": ["py1e", "py1br", "py1s"]},
         {"mosaicml-streaming": "streaming"},
-        installed_apart="mosaicml-streaming>=0.13,<0.14",
+        installed_apart=("--no-deps", "mosaicml-streaming>=0.13,<0.14"),
         misreads_remote=_URL_MARKS,
     ),
     "ray": LoaderSpec(
@@ -141,8 +150,33 @@ BUILT_IN = {
         uses_botocore=False,
         misreads_remote=_URL_MARKS,
     ),
-    "arrow": LoaderSpec("arrow", "arrow", TorchOptions, _PREFETCH, {}, local_only=True, prepared_only=True),
-    "torch": LoaderSpec("plain_torch", "files", TorchOptions, _PREFETCH, {}, local_only=True, prepared_only=True),
+    "arrow": LoaderSpec("arrow", "arrow", TorchOptions, _PREFETCH, {}, prepared_only=True, uses_botocore=False),
+    "torch": LoaderSpec(
+        "plain_torch", "files", TorchOptions, _PREFETCH, {}, local_only=True, prepared_only=True, field="image"
+    ),
+    "memmap": LoaderSpec(
+        "numpy_memmap", "memmap", TorchOptions, _PREFETCH, {}, local_only=True, prepared_only=True, field="tokens"
+    ),
+    "grain": LoaderSpec(
+        "google_grain",
+        "array_record",
+        BackendOptions,
+        _BACKENDS,
+        {"grain": "grain", "array-record": "array_record"},
+        local_only=True,
+        prepared_only=True,
+        installed_apart=("grain>=0.2.19", "array-record>=0.10"),
+    ),
+    "spdl": LoaderSpec(
+        "meta_spdl",
+        "arrow",
+        BackendOptions,
+        _BACKENDS,
+        {"spdl-core": "spdl"},
+        local_only=True,
+        prepared_only=True,
+        installed_apart=("spdl-core>=0.8",),
+    ),
 }
 LOADER_LIBRARIES = {name: module for spec in BUILT_IN.values() for name, module in spec.libraries.items()}
 DEFAULT_LOADERS = ("webdataset", "streaming", "ray")

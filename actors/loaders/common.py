@@ -28,6 +28,27 @@ def padded_or_dropped(ctx: LoaderContext, share: int) -> dict[str, Any]:
     return {"max_missing": max(-surplus, 0), "max_duplicates": max(surplus, 0)}
 
 
+def rank_share(ctx: LoaderContext) -> tuple[slice, int]:
+    """This rank's part of an epoch's order, and how many samples are in no rank's."""
+    sizes = rank_sizes(ctx.data.manifest.samples, ctx.world_size, ctx.batch_size, ctx.drop_last)
+    return slice(sum(sizes[: ctx.rank]), sum(sizes[: ctx.rank + 1])), ctx.data.manifest.samples - sum(sizes)
+
+
+def pinned(ctx: LoaderContext, batch: Any) -> Any:
+    """Where there is a GPU, for a loader that has no pin_memory of its own."""
+    return pin_all(batch) if ctx.device.type == "cuda" else batch
+
+
+def pin_all(value: Any) -> Any:
+    if hasattr(value, "pin_memory"):
+        return value.pin_memory()
+    if type(value) is dict:
+        return {name: pin_all(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(pin_all, value))
+    return value
+
+
 def unchanged(value: Any) -> Any:
     """Picklable, unlike a lambda: the collate function for whole batches, or the transform for a user's own data."""
     return value
@@ -78,3 +99,22 @@ class ByShard(IterableDataset[Any]):
         order = (rng.permutation if ctx.shuffle else np.arange)(len(self._shard_samples))
         mine = stretches(self._shard_samples, order, start, start + sizes[worker])
         return self._read(mine, int(rng.integers(1 << 31)) + start) if mine else iter(())
+
+
+class RandomBatches:
+    """The ids of each of this rank's batches, from a true permutation. All ranks get as many batches."""
+
+    def __init__(self, ctx: LoaderContext) -> None:
+        self._ctx, self._samples, self.epoch = ctx, ctx.data.manifest.samples, 0
+        self._mine, self.left_out = rank_share(ctx)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return -((self._mine.start - self._mine.stop) // self._ctx.batch_size)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        ctx, rng = self._ctx, np.random.default_rng([self._ctx.seed, self.epoch])
+        ids = (rng.permutation if ctx.shuffle else np.arange)(self._samples)[self._mine]
+        return (ids[start : start + ctx.batch_size] for start in range(0, len(ids), ctx.batch_size))

@@ -35,7 +35,7 @@ class TrialCache:
     """Made before the loader's file is imported. Every rank calls each method, and a node's first does the work."""
 
     def __init__(self, asked: str | None, start: Start, scratch: str, peers: Peers, counters: Any) -> None:
-        self._spec, self._peers, self._counters = start.spec, peers, counters
+        self._spec, self._peers, self.counters = start.spec, peers, counters
         self._asked, self._is_first_here = asked, not start.placement.local_rank
         self._files: list[str] = []
         self._opened: OpenedFiles | None = None
@@ -49,16 +49,17 @@ class TrialCache:
     def _is_like_too_large_a_set(self, files: list[str]) -> bool:
         return page_cache.total_bytes(files) / len(files) * self._spec.samples > page_cache.room()
 
-    def _count(self, size: int) -> None:
-        self._counters[SET_UP_BYTES] += size
+    def count(self, size: int) -> None:
+        self.counters[SET_UP_BYTES] += size
 
     def prepare(self, ctx: LoaderContext) -> None:
         """Once the loader is built, when it is known which formats it reads."""
         if not self._asked:
             return
-        self._counters[PHASE] = Phase.CACHING
+        self.counters[PHASE] = Phase.CACHING
         self._files = _prepared_files(ctx) if self._is_first_here else []
-        whole = self._spec.whole_samples / self._spec.samples if self._spec.whole_samples else 1
+        full_samples = self._spec.data and self._spec.data.manifest.full_samples
+        whole = full / self._spec.samples if (full := full_samples or self._spec.whole_samples) else 1
         is_too_large = self._peers.meet(page_cache.total_bytes(self._files) * whole > page_cache.room())
         if self._asked == "cold" or (self._asked == "auto" and is_too_large):
             self.state = "cold"
@@ -68,14 +69,14 @@ class TrialCache:
                 self._opened.before_first_opening = page_cache.drop
         elif self._files:
             self.state = "warm"
-            page_cache.warm(self._files, self._count)
+            page_cache.warm(self._files, self.count)
             self.resident_fraction = page_cache.resident_fraction(self._files)
         self._read_before = _bytes_read() if self._opened else None
 
     def before_epoch(self) -> None:
         if self.state != "cold":
             return
-        self._counters[PHASE] = Phase.CACHING
+        self.counters[PHASE] = Phase.CACHING
         for process in family():
             with suppress(psutil.Error):
                 process.send_signal(_UNMAP)
@@ -86,7 +87,7 @@ class TrialCache:
         if self._is_first_here:
             files = [*self._files[:MOST_LISTED], *(path for each in self._own_files() for path in each)]
             for pause in (0.1, 0.3, 0):  # a busy worker may take a moment to let go of its pages
-                page_cache.empty(files, self._count)
+                page_cache.empty(files, self.count)
                 if (resident := page_cache.resident_fraction(files)) is None or resident <= _STILL_COLD:
                     break
                 time.sleep(pause)
@@ -108,11 +109,11 @@ class TrialCache:
             if not self._peers.meet(has_files and from_disk >= delivered) and self.state == "cold":
                 self.state = None
         elif was_cut and self._is_first_here and not self._files:
-            self._counters[PHASE] = Phase.CACHING
+            self.counters[PHASE] = Phase.CACHING
             opened, listed = self._own_files()
             known = page_cache.total_bytes(opened) + page_cache.total_bytes(listed)
             if max(known, min(known, from_anywhere) * self._spec.samples / max(delivered, 1)) > page_cache.room():
-                page_cache.empty([*opened, *listed], self._count)
+                page_cache.empty([*opened, *listed], self.count)
                 self.state = "cold"
 
 

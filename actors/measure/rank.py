@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 import numpy as np
@@ -23,6 +23,7 @@ from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.context import LoaderContext
 from feedbench.actors.contracts.declaration import declaration_of
+from feedbench.actors.contracts.imitation import Imitation
 from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.observed import Stopped
@@ -53,6 +54,9 @@ from feedbench.actors.runtime.counters import ASKED_FOR_DATA, ASKED_FOR_TRANSFOR
 from feedbench.actors.runtime.messages import Asked, Measured, Phase, Saved, Start
 from feedbench.actors.script import changing
 from feedbench.actors.script.taking import NoLoader, Taken, take_loader
+
+if TYPE_CHECKING:
+    from feedbench.actors.imitation.store import ImitatedStore
 
 _PROFILE_SKIPS, _PROFILE_KEEPS = 2, 5
 _ALONE_SECONDS = 3
@@ -93,7 +97,7 @@ def pipeline_for(spec: TrialSpec) -> Pipeline:
     else:
         pipeline = IdsOnly("label" in spec.data.manifest.kind.fields)
     if not isinstance(pipeline, IdsOnly):
-        pipeline = with_batching(pipeline, spec.options.get("padding"), spec.collate)
+        pipeline = with_batching(pipeline, spec.padding, spec.collate)
     return AsStored(pipeline, spec.data, spec.cell.is_built_in) if isinstance(spec.data, InPlace) else pipeline
 
 
@@ -122,7 +126,10 @@ class Rank:
         self.cache = TrialCache(asked, start, tempfile.gettempdir(), self.peers, counters)
         self.taken: Taken | None = None
         self.make: Callable[[LoaderContext], Any] = unchanged if spec.script else spec.loader.load()
-        pipeline = pipeline_for(spec)
+        pipeline, data = pipeline_for(spec), spec.data
+        self.downloads: Downloads | ImitatedStore | None = None
+        if data and spec.cell.storage:
+            data = self._imitate_storage(data, spec.cell.storage)
         self.used_transform = notice_use(type(pipeline)) if asked and not spec.cell.is_built_in else lambda: True
         self.ctx = LoaderContext(
             rank=start.rank,
@@ -140,12 +147,26 @@ class Rank:
             scratch=tempfile.gettempdir(),
             pipeline=pipeline,
             node_ids=start.node_ids,
-            prepared=spec.data,
+            prepared=data,
         )
         probe = Probe(spec.id_key, spec.depth, spec.cell.ranks, counters)
         self.loop = Loop(probe, spec.samples if spec.samples_are_known else None, counters=counters)
         self.epochs, self.traces = list[RankEpoch](), dict[int, bytes]()
-        self.downloads: Downloads | None = None
+
+    def _imitate_storage(self, data: Prepared, setting: str) -> Prepared:
+        """The server reads from memory where it can, so that this node's disk is no part of the imitation."""
+        from feedbench.actors.imitation.store import ImitatedStore, as_imitated
+
+        is_first_here = not self.start.placement.local_rank
+        self.downloads = ImitatedStore(data, Imitation.of(setting), is_first_here, process_group.share)
+        if self.processes:
+            self.processes.store_cpu_seconds = self.downloads.cpu_seconds
+        if is_first_here and self.spec.cache:
+            self.counters[PHASE] = Phase.CACHING
+            files = data.files_of(self.spec.formats)
+            if page_cache.total_bytes(files) < page_cache.room():
+                page_cache.warm(files, self.cache.count)
+        return as_imitated(data)
 
     def meet(self) -> None:
         self.counters[PHASE] = Phase.WAITING
@@ -182,7 +203,8 @@ class Rank:
         if spec.depth == "timed" and not spec.cell.is_built_in:
             watch.stages = ForkedStages(Path(ctx.scratch, f"stages-{ctx.rank}"))
         self.meet()
-        self.downloads = Downloads(ctx.scratch) if spec.count_downloads else None
+        if spec.count_downloads:
+            self.downloads = Downloads(ctx.scratch)
         heap, began = heap_bytes(os.getpid()), time.perf_counter()
         loader = self.build()
         build_seconds = time.perf_counter() - began
@@ -250,8 +272,8 @@ class Rank:
             epoch = self.epoch(loader, number, max_batches, after_step, stopped_by if stop else None)
             self.counters[PHASE] = Phase.WAITING
             was_cut = self.peers.meet(epoch.stopped != "drained")
-            fetched = self.downloads.since_last_asked() if self.downloads else None
-            self.epochs.append(epoch.model_copy(update={"usage": self.processes and self.processes.stop(fetched)}))
+            fetched = self.downloads.since_last_asked() if self.downloads else ()
+            self.epochs.append(epoch.model_copy(update={"usage": self.processes and self.processes.stop(*fetched)}))
         self.loop.iterator = iter(())
         return not was_cut
 
@@ -263,8 +285,7 @@ class Rank:
         if not self._add_epoch(loader, stop=window, stopped_by="window") or self.spec.whole_samples:
             self.epochs[0] = self.epochs[0].model_copy(update={"batches_before_window": window.batches_before})
             return window.settled
-        is_remote = self.spec.data and storage.is_remote(self.spec.data.folder)  # then only the first epoch counts
-        is_over = deadline(0 if is_remote else seconds * (1 - WARM_UP_SHARE))
+        is_over = deadline(0 if self.spec.is_remote else seconds * (1 - WARM_UP_SHARE))  # then only the first counts
         while self._add_epoch(loader) and len(self.epochs) < _MOST_SMALL_EPOCHS and not self.peers.meet(is_over()):
             pass
         return None

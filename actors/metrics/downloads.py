@@ -15,6 +15,8 @@ class Downloads:
         botocore.on_download(lambda size: os.write(descriptor, f"{size}\n".encode()))
         self._counted = 0
 
-    def since_last_asked(self) -> int:
-        before, self._counted = self._counted, sum(map(int, self._file.read_bytes().split()))
-        return self._counted - before
+    def since_last_asked(self) -> tuple[int, int]:
+        """The bytes, and the requests that fetched them."""
+        sizes = self._file.read_bytes().split()[self._counted :]
+        self._counted += len(sizes)
+        return sum(map(int, sizes)), len(sizes)

@@ -4,9 +4,14 @@ import psutil
 
 from feedbench.actors.metrics.memory import heap_bytes
 
+STRANGERS: set[int] = set()  # children whose time and memory are not the loader's: an imitated store's server
+
 
 def family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return [
+        psutil.Process(),
+        *(each for each in psutil.Process().children(recursive=True) if each.pid not in STRANGERS),
+    ]
 
 
 def family_heap_bytes() -> int:

@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import psutil
 
 from feedbench.actors.contracts.record import GpuSample, Hardware, HostSample, Usage
 from feedbench.actors.metrics.cpus import usable_cpus
+from feedbench.actors.metrics.family import STRANGERS
 from feedbench.actors.metrics.nvml import Gpus
 
 
@@ -75,6 +77,7 @@ class TrialProcesses:
     """
 
     def __init__(self) -> None:
+        self.store_cpu_seconds: Callable[[], float] = float  # of an imitated store's server, so far
         self._raylet = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet")
         self._others: set[psutil.Process] = set()
         for process in self._raylet.children():
@@ -95,7 +98,7 @@ class TrialProcesses:
         seconds, alive = sum(self._raylet.cpu_times()[:2]) * uses_ray, []  # it moves the objects
         for process in self._raylet.children(recursive=True):
             with suppress(psutil.Error):
-                if process in self._others:
+                if process in self._others or process.pid in STRANGERS:
                     continue
                 if process.ppid() != self._raylet.pid:
                     seconds += sum(process.cpu_times()[:4])
@@ -116,15 +119,15 @@ class TrialProcesses:
         self._follower = threading.Thread(target=self._follow_ray_workers, daemon=True) if self._ray_workers else None
         if self._follower:
             self._follower.start()
-        self._before = read_host([])
+        self._before, self._store_before = read_host([]), self.store_cpu_seconds()
         self._early: tuple[int, float] | None = None
 
     def note_early(self, batches: int) -> None:
         """So that what the start cost can be told from what a sample costs."""
         self._early = batches, max(self._cpu_seconds()[0] - self._seconds_before, 0)
 
-    def stop(self, fetched_bytes: int | None) -> Usage:
-        after = read_host([])
+    def stop(self, fetched_bytes: int | None = None, requests: int | None = None) -> Usage:
+        after, of_store = read_host([]), self.store_cpu_seconds() - self._store_before
         self._stopped.set()
         if self._follower:
             self._follower.join()
@@ -141,5 +144,7 @@ class TrialProcesses:
             cpu_seconds=used,
             memory_bytes=memory or None,
             fetched_bytes=fetched_bytes,
+            requests=requests,
+            store_cpu_seconds=of_store,
             early=self._early,
         )

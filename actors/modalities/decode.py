@@ -1,6 +1,7 @@
 """Decoding an image file's bytes. Prepare checks images with the decoders that the loaders use."""
 
 import io
+import re
 import warnings
 
 import numpy as np
@@ -8,6 +9,8 @@ import simplejpeg
 from PIL import Image
 
 MAX_PIXELS = 150_000_000
+MOST_JPEG_SIDE = 65_500
+_RAW_HEADER = re.compile(rb"P6\n(\d{1,9}) (\d{1,9})\n255\n")
 _FAST_COLOURS = {"YCbCr", "Gray", "RGB"}  # CMYK is left to Pillow, which knows Adobe's inverted inks
 _START_OF_SCAN, _BASELINE, _END_OF_IMAGE = 0xDA, 0xC0, b"\xd9"
 _WITHIN_SCAN = bytes([0, *range(0xD0, 0xD8)])  # what may follow 0xFF there: stuffing, or a restart
@@ -15,9 +18,26 @@ _WITHIN_SCAN = bytes([0, *range(0xD0, 0xD8)])  # what may follow 0xFF there: stu
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit
 
 
+def as_raw(pixels: np.ndarray) -> bytes:
+    """A PPM file: the pixels behind a header of a few bytes, so that a user's Pillow opens it too."""
+    return b"P6\n%d %d\n255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
+
+
+def raw_pixels(data: bytes) -> np.ndarray | None:
+    """Not copied, and so read-only."""
+    header = _RAW_HEADER.match(data)
+    if not header or len(data) - header.end() != 3 * int(header[1]) * int(header[2]):
+        return None
+    return np.ndarray((int(header[2]), int(header[1]), 3), np.uint8, data, header.end())
+
+
+def is_jpeg(data: bytes) -> bool:
+    return data[:2] == b"\xff\xd8"
+
+
 def _fast_size(data: bytes) -> tuple[int, int] | None:
     """Height and width, if this is a JPEG that libjpeg-turbo can turn into RGB."""
-    if not data.startswith(b"\xff\xd8"):
+    if not is_jpeg(data):
         return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -28,11 +48,15 @@ def _fast_size(data: bytes) -> tuple[int, int] | None:
 
 def size_of(data: bytes) -> tuple[int, int]:
     """Height and width."""
+    if (pixels := raw_pixels(data)) is not None:
+        return pixels.shape[0], pixels.shape[1]
     return _fast_size(data) or Image.open(io.BytesIO(data)).size[::-1]
 
 
 def decode(data: bytes, rows: int | None = None) -> np.ndarray:
     """Height x width x RGB, uint8, whatever the format and colour mode. Rows past `rows` may be left out."""
+    if (pixels := raw_pixels(data)) is not None:
+        return pixels
     if size := _fast_size(data):
         height = (rows or size[0]) + 16  # a row's colour is blended with that of the block below it
         if height < size[0] and (frame := _segments(data)[0].get(_BASELINE)):

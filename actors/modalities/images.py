@@ -1,7 +1,5 @@
 """Images. A batch is `id`, `label` and `image`: uint8, batch x 3 x 224 x 224, laid out channels-last."""
 
-import math
-import random
 from typing import Any
 
 import numpy as np
@@ -11,23 +9,10 @@ from torch.nn.functional import interpolate
 from feedbench.actors.compat import torch as torch_compat
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.modalities import decode
+from feedbench.actors.modalities.crops import SIDE, Box, random_box
 from feedbench.actors.modalities.pipeline import Columns, Pipeline, Sample, rows_of
 
-SIDE = 224
-_AREA, _LOG_ASPECT = (0.08, 1.0), (math.log(3 / 4), math.log(4 / 3))  # the usual ranges for training on ImageNet
 _resize_into = torch_compat.resizer()
-
-Box = tuple[int, int, int, int]  # top, left, height, width
-
-
-def random_box(height: int, width: int) -> Box:
-    for _ in range(10):
-        area, aspect = height * width * random.uniform(*_AREA), math.exp(random.uniform(*_LOG_ASPECT))
-        high, wide = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-        if 0 < high <= height and 0 < wide <= width:
-            return random.randint(0, height - high), random.randint(0, width - wide), high, wide
-    high, wide = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
-    return (height - high) // 2, (width - wide) // 2, high, wide
 
 
 def resized_crop(data: bytes, box: Box | None = None) -> torch.Tensor:
@@ -45,14 +30,16 @@ def _decoded(image: Any) -> np.ndarray:
 
 
 def _crop(data: Any, box: Box | None = None) -> torch.Tensor:
-    pixels = None if isinstance(data, bytes) else _decoded(data)
+    pixels = None if isinstance(data, bytes | memoryview) else _decoded(data)
     top, left, high, wide = box or random_box(*(decode.size_of(data) if pixels is None else pixels.shape[:2]))
     pixels = decode.decode(data, rows=top + high) if pixels is None else pixels
-    crop = np.ascontiguousarray(pixels[None, top : top + high, left : left + wide])
+    crop = np.require(pixels[None, top : top + high, left : left + wide], requirements=["C", "W"])
     return torch.from_numpy(crop.transpose(0, 3, 1, 2))
 
 
 class ImagePipeline(Pipeline):
+    takes_views = True
+
     def others(self, sample: Sample) -> dict[str, Any]:
         """The sample's fields but the image."""
         return {"id": int(sample["id"]), "label": int(sample["label"])}

@@ -18,6 +18,7 @@ Columns = dict[str, Any]
 
 class Pipeline:
     fields: frozenset[str] = frozenset()  # of a transformed sample, where all are numbers or NumPy arrays
+    takes_views = False  # whether `arrays` can do with a memoryview in place of bytes, and keeps none
 
     def transform(self, sample: Sample) -> dict[str, Any]:
         return {"id": int(sample["id"])}

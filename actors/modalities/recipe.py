@@ -99,7 +99,9 @@ def _pixels(image: bytes | Image.Image, box: tuple[int, int, int, int]) -> torch
     """With the channels last in memory, where torch resizes uint8 with vector instructions."""
     top, left, high, wide = box
     if isinstance(image, bytes):
-        pixels = np.ascontiguousarray(decode.decode(image, rows=top + high)[top : top + high, left : left + wide])
+        pixels = np.require(
+            decode.decode(image, top + high)[top : top + high, left : left + wide], requirements=["C", "W"]
+        )
     else:
         pixels = np.array(image.crop((left, top, left + wide, top + high)).convert("RGB"))
     return torch.from_numpy(pixels).permute(2, 0, 1)

@@ -1,8 +1,10 @@
 """The second pass: each shard is written in every format at once."""
 
+import shutil
+import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,9 +13,11 @@ import pyarrow as pa
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.checksums import FileSum, sum_file
+from feedbench.actors.contracts.layout import Layout
 from feedbench.actors.contracts.names import Format
 from feedbench.actors.prepare.arrays import from_numbers, to_numbers
 from feedbench.actors.prepare.formats import WRITERS
+from feedbench.actors.prepare.recode import Changes, Recoder
 
 SHUFFLED_BYTES = 64 << 20  # of a shard at a time
 _BATCH_BYTES = 4 << 20
@@ -47,6 +51,7 @@ class Writing:
     numbers: dict[str, int]  # by the label in the spool, where that is not the number itself
     shards: int
     seed: int | None = None  # to shuffle a shard's samples with
+    layout: Layout = field(default_factory=Layout)
 
 
 @dataclass(frozen=True)
@@ -54,24 +59,42 @@ class Written:
     indexes: dict[Format, Any]  # what each format's index needs to know of the shard
     files: dict[str, FileSum]  # by path below the data set's folder
     label_counts: dict[int, int]
+    changes: Changes
+    seconds: float
 
 
 def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> Written:
+    began, compresses = time.perf_counter(), writing.layout.compression != "none"
+    recoder = Recoder(writing.layout, shard.index, writing.shards)
+    samples = _samples(shard, batches, writing)
+    if writing.layout.recodes:
+        samples = (part for batch in samples for part in recoder.batches(batch))
     with storage.writable(writing.folder) as folder:
         for name in writing.formats:
             (folder / name).mkdir(exist_ok=True)
         writers = {
-            name: WRITERS[name](folder / name, shard.index, shard.samples, writing.shards) for name in writing.formats
+            name: WRITERS[name](folder / name, shard.index, shard.samples, writing.shards, compresses)
+            for name in writing.formats
         }
         labels = Counter[int]()
-        for batch in _samples(shard, batches, writing):
+        for batch in samples:
             labels.update(to_numbers(batch["label"]).tolist() if "label" in batch.schema.names else ())
             for writer in writers.values():
                 writer.write(batch)
         indexes = {name: writer.close() for name, writer in writers.items()}
         # Read back from the page cache: hashing while writing would take a call for each field of each sample.
         files = {str(path.relative_to(folder)): sum_file(str(path)) for each in writers.values() for path in each.files}
-        return Written(indexes, files, labels)
+    return Written(indexes, files, labels, recoder.changes, time.perf_counter() - began)
+
+
+def join_files(folder: str, parts: list[str], name: str) -> FileSum:
+    """On a local disk. Each part goes once it is copied, so this needs room for one more of them."""
+    with storage.naming(folder), open(f"{folder}/{name}", "wb") as whole:
+        for part in parts:
+            with open(f"{folder}/{part}", "rb") as file:
+                shutil.copyfileobj(file, whole, _BATCH_BYTES)
+            storage.remove_files(folder, [part])
+    return sum_file(f"{folder}/{name}")
 
 
 def spooled_batches(cuts: list[SpoolSlice]) -> Iterator[pa.RecordBatch]:

@@ -5,6 +5,7 @@ A spool counts in units: samples, or for the tokens modality single tokens, whic
 
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -81,6 +82,7 @@ class Bad:
 class SpoolStats:
     batch_units: list[int] = field(default_factory=list)
     bytes: int = 0
+    seconds: float = 0
     lines: list[int] = field(default_factory=list)  # of each part
     began: int | None = None  # of the first part
     ended: int | None = None  # of the last
@@ -270,13 +272,14 @@ def checked_batches(
 
 def spool_piece(piece: ReadTask, reading: ReadConfig, location: str, most_units: int | None) -> SpoolStats:
     """Read a piece into the Arrow file at `location`."""
-    spooled = SpoolStats()
+    spooled, began = SpoolStats(), time.perf_counter()
     folder, _, name = location.rpartition("/")
     batches = checked_batches(piece, reading, spooled, most_units)
     if first := next(batches, None):
         with storage.writable(folder) as local, pa.ipc.new_file(str(local / name), first.schema) as writer:
             for batch in chain([first], batches):
                 writer.write_batch(batch)
+    spooled.seconds = time.perf_counter() - began
     return spooled
 
 

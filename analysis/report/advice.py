@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.contracts.imitation import Imitation
+from feedbench.actors.contracts.names import OWN_DATA
 from feedbench.actors.contracts.record import RunRecord
-from feedbench.actors.contracts.trial import OWN_DATA
+from feedbench.actors.contracts.trial import Cell
 from feedbench.analysis.report import commands
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.choice import CLOSE_ENOUGH, Contest, best_other_than_ours, saving
@@ -37,10 +38,15 @@ class Advice:
     changes: list[dict[str, Any]] | None = None  # and each one's gain
 
 
+def data_in_words(cell: Cell) -> str:
+    name = "own data" if cell.dataset == OWN_DATA else cell.dataset
+    return f"{name} from {Imitation.of(cell.storage)}" if cell.storage else name
+
+
 def subject_of(contest: Contest, with_hardware: bool) -> str:
     result, sizes = contest.cells[0], {each.cell.batch_size for each in contest.cells}
     parts = (
-        "own data" if result.cell.dataset == OWN_DATA else result.cell.dataset,
+        data_in_words(result.cell),
         f"batch {result.cell.batch_size}" if len(sizes) == 1 else "any batch size",
         count(result.cell.ranks, "rank"),
         f"on {result.typical.hardware}" if with_hardware else "",
@@ -192,9 +198,7 @@ class Answer:
         if self._run.command == "tune":
             tried = len(contest.cells) + sum(each.trials != [] for each in self._left_out)
             space = [
-                cell
-                for cell in self._run.cells
-                if (cell.dataset, cell.ranks) == (winner.cell.dataset, winner.cell.ranks)
+                cell for cell in self._run.cells if (cell.data, cell.ranks) == (winner.cell.data, winner.cell.ranks)
             ]
             yield f"The search tried {tried} of {count(len(space), 'setting')}"
         works = {_layout(each) for each in contest.eligible if each.typical.work}
@@ -226,7 +230,7 @@ class Answer:
                 )
         else:
             yield f"On the same transform it is {so_far}{total:.2f}x {self._label(found.users)}"
-            if "image" in MODALITIES[winner.cell.dataset].fields:
+            if winner.typical.modality in ("images", "image+text"):
                 yield "To see how much of that needs a new format, prepare with --formats files and add --loader torch"
         if found.transform:
             yield (

@@ -4,8 +4,9 @@ import shlex
 from typing import Any
 
 from feedbench.actors.contracts.job import Job
+from feedbench.actors.contracts.names import OWN_DATA
 from feedbench.actors.contracts.script import is_script
-from feedbench.actors.contracts.trial import OWN_DATA, Cell
+from feedbench.actors.contracts.trial import Cell
 
 _OF_SHARDS = ("input", "text_field", "label_field", "image_field", "tokenizer")
 _OF_DELIVERY = ("samples", "data_dir", "id_key", "shuffle", "drop_last", "seed", "stored_shuffled", *_OF_SHARDS)

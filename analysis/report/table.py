@@ -12,9 +12,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from feedbench.actors.contracts.trial import OWN_DATA
 from feedbench.analysis.audit.findings import as_warnings
 from feedbench.analysis.health.check import Check
+from feedbench.analysis.report.advice import data_in_words
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.compare import Comparison
@@ -34,7 +34,19 @@ WORDS = ("#", "loader", "data", "bound by", "audit", "")  # the other columns ho
 _WIDTH = 80
 _NAMING = ("loader", "batch", "w")
 _OF_TOKENS = ("tokens/s", "padding")
-_DETAILS = ("start-up", "steady/s", "epoch", "CPU µs", "bound by", "GPU %", "scaling", "unique/s", *_OF_TOKENS)
+_OF_A_STORE = ("fetched B each", "requests/1k")
+_DETAILS = (
+    "start-up",
+    "steady/s",
+    "epoch",
+    "CPU µs",
+    "bound by",
+    "GPU %",
+    "scaling",
+    "unique/s",
+    *_OF_TOKENS,
+    *_OF_A_STORE,
+)
 MARKS = {
     "short": "short: the window could not outlast the prefetch queues, so it is not ranked",
     "noisy": "noisy: the repeats vary by more than 10%",
@@ -95,7 +107,7 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
 
     shown: dict[str, Callable[[CellResult], str]] = {
         "loader": results.label,
-        "data": lambda result: result.cell.dataset,
+        "data": lambda result: " ".join(filter(None, result.cell.data)),
         "batch": lambda result: str(result.cell.batch_size),
         "w": lambda result: str(result.cell.num_workers),
     }
@@ -119,6 +131,8 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
             "GPU %": figure("gpu_util_pct"),
             "scaling": lambda result: number(result.scaling_efficiency, ".0%"),
             "CPU µs": lambda r: _short(1e6 * cpu) if (cpu := r.figures["cpu_seconds_per_sample"]) else "-",
+            "fetched B each": lambda r: _short(each) if (each := r.figures["fetched_bytes_per_sample"]) else "-",
+            "requests/1k": lambda r: f"{1000 * each:,.3g}" if (each := r.figures["requests_per_sample"]) else "-",
             "bound by": lambda result: result.diagnosis.bound_by if result.diagnosis else "-",
         }
     shown |= {
@@ -131,12 +145,12 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
 
 def in_reading_order(results: Results) -> list[CellResult]:
     """Cells that compete stand together, fastest first."""
-    datasets = list(dict.fromkeys(cell.dataset for cell in results.run.cells))
+    datasets = list(dict.fromkeys(cell.data for cell in results.run.cells))
 
     def order(result: CellResult) -> tuple[float, ...]:
         cell = result.cell
         return (
-            datasets.index(cell.dataset),
+            datasets.index(cell.data),
             cell.ranks,
             cell.batch_size,
             "other-work" not in result.marks,
@@ -183,16 +197,18 @@ def tables(results: Results) -> Iterator[RenderableType]:
     names = {result.cell.loader for result in in_reading_order(results)}
     if len(set(map(os.path.basename, names))) == len(names):
         shown["loader"] = lambda r: results.label(r).replace(r.cell.loader, os.path.basename(r.cell.loader), 1)
-    for (dataset, ranks), group in groupby(in_reading_order(results), lambda r: (r.cell.dataset, r.cell.ranks)):
+    for (_, ranks), group in groupby(in_reading_order(results), lambda r: (r.cell.data, r.cell.ranks)):
         rows = list(group)
-        yield _text(f"\n{'own data' if dataset == OWN_DATA else dataset}, {count(ranks, 'rank')}", "bold")
+        if rows[0].cell.dataset in results.samples_of_tune:  # the table of layouts has each one's best
+            continue
+        yield _text(f"\n{data_in_words(rows[0].cell)}, {count(ranks, 'rank')}", "bold")
         later = list(_DETAILS)
         if any(result.tokens_each for result in rows):
             later = ["samples/s", "95%", *(name for name in _DETAILS if name not in _OF_TOKENS)]
         yield _drawn(rows, {k: v for k, v in shown.items() if k not in (*later, "data", "ranks")}, marks)
         timed = [result for result in rows if result.rates and "screened" not in result.marks]
         details = [name for name in later if name in shown and any(shown[name](each) != "-" for each in timed)]
-        for some in filter(None, (details[:5], details[5:])):
+        for some in filter(None, (details[:5], details[5:9], details[9:])):
             yield ""
             yield _drawn(timed, {name: shown[name] for name in (*_NAMING, *some)}, lambda _: "-")
 

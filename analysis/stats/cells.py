@@ -22,6 +22,7 @@ FIGURES = (
     *("first_epoch_samples_per_sec", "later_epochs_samples_per_sec", "first_batch_sec", "build_sec", "elapsed_sec"),
     *("cpu_seconds_per_sample", "memory_gb", "gpu_util_pct", "cpu_util_pct", "resident_fraction", "fetched_bytes"),
     *("epoch_seconds", "startup_sec", "tokens_per_sec", "padding_pct"),
+    *("requests", "fetched_bytes_per_sample", "requests_per_sample", "store_cpu_pct"),
 )
 _NOISY = 0.10  # the repeats' standard deviation over their mean
 

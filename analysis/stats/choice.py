@@ -112,10 +112,8 @@ def _does_the_same_work(users: TrialSummary, built_in: TrialSummary, transform_i
     if not users.work or not built_in.work:
         return True
     shapes = [(sorted(work.shape), "float" in (work.dtype or "")) for work in (users.work, built_in.work)]
-    has_no_transform = users.cell.dataset == "tokens"
-    only_pads_otherwise = users.cell.dataset == "text" and all(
-        t.figures.get("tokens_per_sec") for t in (users, built_in)
-    )
+    has_no_transform = users.modality == "tokens"
+    only_pads_otherwise = users.modality == "text" and all(t.figures.get("tokens_per_sec") for t in (users, built_in))
     return (shapes[0] == shapes[1] or only_pads_otherwise) and (
         users.work.used_transform or transform_is_given or has_no_transform
     )
@@ -140,7 +138,7 @@ def mark_other_work(results: list[CellResult], transform_is_given: bool) -> None
 def contests(results: list[CellResult], floors: dict[str, float], by_batch_size: bool) -> list[Contest]:
     """For each data set, number of ranks and kind of node: the overall contest, then one for each batch size."""
     found = []
-    for group in _grouped(filter(is_ranked, results), lambda r: (r.cell.dataset, r.cell.ranks, r.typical.hardware)):
+    for group in _grouped(filter(is_ranked, results), lambda r: (r.cell.data, r.cell.ranks, r.typical.hardware)):
         belief = posterior(
             [{trial.repeat: trial.rate * each.worth for trial in each.trials if trial.rate} for each in group]
         )

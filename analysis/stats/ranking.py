@@ -43,7 +43,7 @@ def rank(results: list[CellResult]) -> None:
     groups: dict[tuple[object, ...], list[CellResult]] = defaultdict(list)
     for result in (each for each in results if is_ranked(each) and "other-work" not in each.marks):
         cell = result.cell
-        groups[cell.dataset, cell.batch_size, cell.ranks, result.typical.hardware].append(result)
+        groups[cell.data, cell.batch_size, cell.ranks, result.typical.hardware].append(result)
     repeated = [result for group in groups.values() for result in group if len(result.rates) > 1]
     known: dict[int, Estimate] = dict(
         zip(map(id, repeated), estimates([[rate * r.worth for rate in r.rates] for r in repeated]), strict=True)

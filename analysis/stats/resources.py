@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from feedbench.actors.contracts.record import Hardware, HostSample, TrialRecord
+from feedbench.actors.contracts.record import Hardware, HostSample, TrialRecord, Usage
 
 GB = 1e9
 
@@ -30,9 +30,19 @@ def over(combine: Callable[[list[Any]], float], values: Iterable[float | None], 
     return combine(known) / unit if known else None
 
 
-def cpu_pct(before: HostSample, after: HostSample) -> float | None:
+def cpu_pct(before: HostSample, after: HostSample, less_seconds: float = 0) -> float | None:
     total = after.total_cpu_seconds - before.total_cpu_seconds
-    return min(max(100 * (after.busy_cpu_seconds - before.busy_cpu_seconds) / total, 0), 100) if total > 0 else None
+    return (
+        min(max(100 * (after.busy_cpu_seconds - before.busy_cpu_seconds - less_seconds) / total, 0), 100)
+        if total > 0
+        else None
+    )
+
+
+def store_cpu_pct(usages: list[Usage]) -> float | None:
+    """The share of the nodes' cores that an imitated store's servers took."""
+    total = sum(usage.after.total_cpu_seconds - usage.before.total_cpu_seconds for usage in usages)
+    return 100 * sum(usage.store_cpu_seconds for usage in usages) / total if total > 0 else None
 
 
 def resources(record: TrialRecord, epoch: int) -> Resources:
@@ -46,7 +56,7 @@ def resources(record: TrialRecord, epoch: int) -> Resources:
                 usage.after,
                 *(r for r in series if usage.before.time <= r.time <= usage.after.time),
             )
-            loads.append(cpu_pct(usage.before, usage.after))
+            loads.append(cpu_pct(usage.before, usage.after, usage.store_cpu_seconds))
     return of_readings(readings, loads, used)
 
 

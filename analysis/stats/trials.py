@@ -41,6 +41,7 @@ class TrialSummary:
     unfinished: bool
     log: str = ""  # kept only where it failed
     probe: Probe | None = None
+    modality: str | None = None
     hardware: str | None = None
     cpus: int = 0  # for each rank
     hostname: str | None = None
@@ -105,6 +106,7 @@ def summarise(record: TrialRecord) -> TrialSummary:
         record.unfinished,
         record.log if record.error else "",
         record.probe,
+        modality=record.modality or record.cell.dataset,  # older records have no other names
         shared_nodes=record.foreign_cpus > 0,
         windowed=bool(record.window_seconds),
     )
@@ -215,6 +217,7 @@ def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
         row |= _speed([times[number]], _unique_share([trial.audit.epochs[number]]))
         row |= asdict(resources.resources(record, number))
         row["fetched_bytes"] = over(sum, (usage.fetched_bytes for usage in usages[number]))
+        row["requests"] = over(sum, (usage.requests for usage in usages[number]))
 
     elapsed = sum(t.seconds for t in times)
     is_projected = bool(record.whole_samples) or any(rank.stopped == "window" for rank in epochs[0])
@@ -242,6 +245,10 @@ def _add_figures(trial: TrialSummary, record: TrialRecord) -> None:
         "memory_gb": over(max, (over(sum, (usage.memory_bytes for usage in epoch)) for epoch in usages), GB),
         "resident_fraction": over(fmean, (rank.resident_fraction for rank in record.ranks)),
         "fetched_bytes": over(sum, (row["fetched_bytes"] for row in trial.epochs)),
+        "requests": over(sum, (row["requests"] for row in trial.epochs)),
+        "fetched_bytes_per_sample": ratio(trial.epochs[0]["fetched_bytes"], measured[0].samples),
+        "requests_per_sample": ratio(trial.epochs[0]["requests"], measured[0].samples),
+        "store_cpu_pct": resources.store_cpu_pct(usages[0]) if record.cell.storage else None,
         "gpu_util_pct": over(fmean, (row["gpu_util_pct"] for row in rows)),
         "cpu_util_pct": over(fmean, (row["cpu_util_pct"] for row in rows)),
     }

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from feedbench.actors.contracts.names import OWN_DATA
 from feedbench.actors.contracts.record import NodeRecord
-from feedbench.actors.contracts.trial import OWN_DATA, Cell
+from feedbench.actors.contracts.trial import Cell
 from feedbench.actors.contracts.watched import Making, WatchedRank
 from feedbench.analysis.audit.audit import Audit
 from feedbench.analysis.stats import resources

@@ -42,7 +42,9 @@ def _read(file: Path) -> dict[str, Any]:
         if name in settings:
             raise UsageError(f"{file} sets {name} twice.")
         # Lists take spaces on the command line, and people carry that over.
-        is_list = name in ("batch_size", "num_workers", "ranks", "dataset") and isinstance(value, str)
+        is_list = name in ("batch_size", "num_workers", "ranks", "dataset", "imitate_storage") and isinstance(
+            value, str
+        )
         settings[name] = value.replace(",", " ").split() if is_list else value
     for name, value in leaves(settings):
         if isinstance(value, date):

@@ -13,9 +13,8 @@ from packaging.requirements import Requirement
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.contracts.manifest import MANIFEST_FILE, entry_of, open_prepared
-from feedbench.actors.contracts.modality import MODALITIES
-from feedbench.actors.loaders import BUILT_IN
+from feedbench.actors.contracts.manifest import MANIFEST_FILE, all_prepared, entry_of
+from feedbench.actors.loaders import BUILT_IN, DEFAULT_LOADERS
 from feedbench.actors.metrics.facts import gather_facts
 from feedbench.actors.metrics.versions import LIBRARIES, versions
 from feedbench.analysis.health.check import Check, Health
@@ -74,14 +73,14 @@ def _requirements() -> list[Requirement]:
         lines = config.get("options", "install_requires").split()
     else:
         lines = metadata.requires("feedbench") or []
-    lines += filter(None, (spec.installed_apart for spec in BUILT_IN.values()))
+    lines += [BUILT_IN[name].installed_apart[-1] for name in DEFAULT_LOADERS if BUILT_IN[name].installed_apart]
     return [each for each in map(Requirement, lines) if each.name in LIBRARIES]
 
 
 def _data(job: DoctorJob, paths: list[str]) -> Check:
     try:
         folder = datasets.folder_of(job.data_dir)
-        found = [data for name in MODALITIES if (data := open_prepared(f"{folder}/{name}"))]
+        found = list(all_prepared(folder).values())
         damaged = [
             f"{data.folder}/{entry}"
             for data in found

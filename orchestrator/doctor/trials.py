@@ -7,9 +7,10 @@ from typing import Any
 from feedbench.actors import modalities
 from feedbench.actors.contracts.job import Step
 from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.contracts.names import OWN_DATA
 from feedbench.actors.contracts.record import TrialRecord
 from feedbench.actors.contracts.reference import Reference
-from feedbench.actors.contracts.trial import OWN_DATA, Cell, TrialSpec
+from feedbench.actors.contracts.trial import Cell, TrialSpec
 from feedbench.analysis.health.check import Check
 from feedbench.analysis.health.trials import clocks_check, failed_step, sleep_check
 from feedbench.orchestrator.plan import references

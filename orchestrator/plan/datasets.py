@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Job
-from feedbench.actors.contracts.manifest import Prepared, open_prepared
-from feedbench.actors.contracts.modality import MODALITIES, ModalityName
+from feedbench.actors.contracts.manifest import Prepared, all_prepared, open_prepared
+from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.contracts.settings import suggest
 from feedbench.actors.contracts.trial import Cell
 from feedbench.analysis.text import size
 from feedbench.orchestrator.config.paths import lasting
@@ -19,7 +20,7 @@ _SMALL_SHARD_BYTES, _AMPLE_SHARD_BYTES = 20e6, 50e6
 class Datasets:
     folder: str
     # None where the built-in sample is yet to be prepared.
-    chosen: dict[ModalityName, Prepared | None] = field(default_factory=dict)
+    chosen: dict[str, Prepared | None] = field(default_factory=dict)
 
 
 def folder_of(data_dir: str) -> str:
@@ -31,30 +32,36 @@ def folder_of(data_dir: str) -> str:
 def find(job: Job) -> Datasets:
     try:
         folder = folder_of(job.data_dir)
-        present = {name: found for name in MODALITIES if (found := open_prepared(f"{folder}/{name}"))}
+        present = all_prepared(folder)
+        for name in set(job.dataset or ()) - present.keys():
+            open_prepared(f"{folder}/{name}")  # which says so if it is damaged
     except UsageError:
         raise
     except Exception as error:  # each store's client has errors of its own
         raise UsageError(f"cannot read --data-dir {job.data_dir}: {error}") from error
     real = [name for name, data in present.items() if not data.manifest.built_in_sample]
     may_use_sample = not (job.given("data_dir") or real or has_default_input())
-    fallback: list[ModalityName] = ["text", "images"] if job.all else ["text"]
+    fallback: list[str] = ["text", "images"] if job.all else ["text"]
     datasets = Datasets(folder)
     for name in job.dataset or real or list(present) or fallback:
         data = datasets.chosen[name] = present.get(name)
-        if not data and not may_use_sample:
+        if not data and not (may_use_sample and name in MODALITIES):
             raise UsageError(_missing(job, folder, name, list(present)))
         if data and data.manifest.built_in_sample and has_default_input() and not job.given("data_dir"):
             raise UsageError(
                 f"{data.folder} holds only the built-in sample, and there is input in ./{DEFAULT_INPUT}. "
-                f"Run feedbench prepare --modality {name}, or give --data-dir {job.data_dir} to measure the sample."
+                f"Run feedbench prepare --modality {data.manifest.modality}, or give --data-dir {job.data_dir} "
+                "to measure the sample."
             )
     return datasets
 
 
-def _missing(job: Job, folder: str, name: str, present: list[ModalityName]) -> str:
+def _missing(job: Job, folder: str, name: str, present: list[str]) -> str:
     if storage.exists(f"{folder}/manifest.json"):
         return f"{folder} is one data set. Give the folder above it as --data-dir."
+    if name not in MODALITIES:
+        there = suggest(name, present) if present else "There is none."
+        return f"{folder} has no data set called {name!r}. {there} To make it: feedbench prepare --name {name}"
     there = f", only {', '.join(present)}" if present else ""
     source = "" if has_default_input() else " --input PATH"
     target = f" --output-dir {job.data_dir}" if job.given("data_dir") else ""
@@ -67,9 +74,10 @@ def _missing(job: Job, folder: str, name: str, present: list[ModalityName]) -> s
 def of_small_shards(data: Prepared, cells: list[Cell]) -> str | None:
     """From an object store each shard costs a wait, and two libraries wait several times for each."""
     shards = len(data.manifest.shard_samples)
-    slowed = sorted({cell.loader for cell in cells if cell.loader in ("hf", "ray")})
+    far = [cell for cell in cells if cell.storage or storage.is_remote(data.folder)]
+    slowed = sorted({cell.loader for cell in far if cell.loader in ("hf", "ray")})
     each = data.bytes_of(data.format_of("parquet", "arrow")) / shards
-    if not storage.is_remote(data.folder) or not slowed or each >= _SMALL_SHARD_BYTES:
+    if not slowed or each >= _SMALL_SHARD_BYTES:
         return None
     fewer = int(each * shards // _AMPLE_SHARD_BYTES)
     remedy = (

@@ -4,16 +4,18 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import product
 from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.imitation import NOT_IMITATED
 from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
+from feedbench.actors.contracts.names import INDEX_FILE, OUR_LOADER, SHARDED_FORMATS
 from feedbench.actors.contracts.script import ScriptLoader, is_script
 from feedbench.actors.contracts.secrets import without_secrets
 from feedbench.actors.contracts.trial import Cell
@@ -36,8 +38,9 @@ class Grid:
         samples: dict[str, int],  # by data set, or 0
         note: Callable[[str], None],
         script_loader: ScriptLoader | None = None,
+        samples_of_tune: Collection[str] = (),
     ) -> None:
-        self._script = script_loader
+        self._script, self._samples_of_tune = script_loader, samples_of_tune
         self._job, self._command, self._capacity = job, command, capacity
         self._loaders, self._data, self._samples, self._note = loaders, data, samples, note
         self.options: dict[str, dict[str, Any]] = {}  # by cell, with the secrets that the cells themselves hide
@@ -100,16 +103,13 @@ class Grid:
         size = (
             sum(map(len, variants.values()))
             * math.prod(map(len, (self._data, job.batch_size, shapes)))
+            * max(len(job.imitate_storage or ()), 1)
             * (job.repeats or 1)
         )
         if size > options.MAX_TRIALS:
             raise UsageError(f"the grid has {size:,} trials, past the limit of {options.MAX_TRIALS:,}. Split the job.")
         slugs = _slugs(self._loaders)
-        for (dataset, data), loader in product(self._data.items(), self._loaders):
-            if loader in BUILT_IN and BUILT_IN[loader].format == "files" and not self._wants_files(loader, dataset):
-                continue
-            if data and not self._can_read(loader, data):
-                continue
+        for dataset, loader, store in self._readers():
             paddings = self._paddings(loader, dataset)
             for batch_size, (ranks, workers), chosen, padding in product(
                 job.batch_size, shapes, variants[loader], paddings
@@ -124,62 +124,103 @@ class Grid:
                     own = self._script.options.model_dump()
                     if any(chosen[name] != own[name] for name in TorchOptions.model_fields):
                         continue
-                self._check_fit(loader, data, batch_size, ranks, workers)
+                if dataset not in self._samples_of_tune:
+                    self._check_fit(loader, dataset, batch_size, ranks, workers)
                 shown = without_secrets(chosen)
                 swept = "".join(f"-{key}={shown[key]}" for key, values in axes[loader].items() if len(values) > 1)
                 if not re.fullmatch(r"[\w=.+-]{0,100}", swept, re.ASCII):
                     swept = f"-options{variants[loader].index(chosen)}"
                 swept += f"-padding={padding}" if len(paddings) > 1 or padding == "longest" else ""
+                swept += f"-storage={store.replace(':', 'ms')}" if store else ""
                 on_ranks = f"-ranks{ranks}" if ranks > 1 else ""
                 name = f"{slugs[loader]}-{dataset}-bs{batch_size}-w{workers}{swept}{on_ranks}"
                 if name in self.options:  # such as 1 and "1"
                     name = name.replace(swept, f"-options{variants[loader].index(chosen)}")
                 self.options[name] = chosen | (pads := {"padding": padding} if padding else {})
                 shape = {"batch_size": batch_size, "num_workers": workers, "ranks": ranks}
-                yield Cell(name=name, loader=loader, dataset=dataset, options=shown | pads, **shape)
+                yield Cell(name=name, loader=loader, dataset=dataset, options=shown | pads, storage=store, **shape)
 
     def _paddings(self, loader: str, dataset: str) -> Sequence[str | None]:
         if not self._job.padding or is_script(loader):
             return [None]
-        pads = {name: _is_padded(name, each) for name, each in self._data.items()}
+        pads = {name: _is_padded(self._fields(name), each) for name, each in self._data.items()}
         if not any(pads.values()):
             raise UsageError(
                 f"--padding is for text, and the batches of {', '.join(pads)} are not padded by feedbench."
             )
         return self._job.padding if pads[dataset] else [None]
 
-    def _wants_files(self, loader: str, dataset: str) -> bool:
-        """That format is for images, and is written only on request."""
+    def _fields(self, dataset: str) -> tuple[str, ...]:
+        if data := self._data[dataset]:
+            return data.manifest.kind.fields
+        return MODALITIES[dataset].fields if dataset in MODALITIES else ()
+
+    def _readers(self) -> Iterator[tuple[str, str, str | None]]:
+        """Each data set, loader and storage that go together. A loader that the user named must go with some."""
+        for dataset, data in self._data.items():
+            if self._imitates and not self._fields(dataset):
+                raise UsageError("--imitate-storage serves prepared data or --input, and this loader brings its own.")
+            if self._imitates and data and storage.is_remote(data.folder):
+                raise UsageError(f"--imitate-storage serves a local folder, and {data.folder} is on a store already.")
+        found, refusals = [], dict[tuple[str, str], None]()
+        for dataset, store, loader in product(self._data, self._job.imitate_storage or [NOT_IMITATED], self._loaders):
+            imitated = None if store == NOT_IMITATED or is_script(loader) else store
+            try:
+                if self._is_wanted(loader, dataset):
+                    self._require_readable(loader, self._data[dataset], imitated)
+                    found.append((dataset, loader, imitated))
+            except UsageError as error:
+                refusals[loader, str(error)] = None
+        for loader, cause in refusals:
+            if self._job.loader and not any(loader == each[1] for each in found):
+                raise UsageError(cause)
+            self._note(f"{loader} is left out: {cause}")
+        if self._imitates and any(map(is_script, self._loaders)):
+            self._note("The script reads its own files, which no imitated store serves.")
+        return iter(dict.fromkeys(found))
+
+    @property
+    def _imitates(self) -> bool:
+        return bool(set(self._job.imitate_storage or ()) - {NOT_IMITATED})
+
+    def _is_wanted(self, loader: str, dataset: str) -> bool:
+        """Some formats are written only on request, and some are for one kind of data."""
+        built_in, data = BUILT_IN.get(loader), self._data[dataset]
+        if not built_in:
+            return dataset not in self._samples_of_tune
         if not self._job.loader:
-            return bool((data := self._data[dataset]) and "files" in data.manifest.formats)
-        if not any("image" in MODALITIES[name].fields for name in self._data):
-            raise UsageError(f"the {loader} loader reads image files, and {dataset} has none.")
-        return "image" in MODALITIES[dataset].fields
+            return built_in.format in SHARDED_FORMATS or bool(data and built_in.format in data.manifest.formats)
+        if built_in.field and not any(built_in.field in self._fields(name) for name in self._data):
+            what = "image files" if built_in.field == "image" else "packed tokens"
+            raise UsageError(f"the {loader} loader reads {what}, and {dataset} has none.")
+        return not built_in.field or built_in.field in self._fields(dataset)
 
-    def _can_read(self, loader: str, data: Prepared) -> bool:
-        """A loader that the user named must be able to. Others are left out, and a note says why."""
-        built_in = BUILT_IN.get(loader)
-        try:
-            if built_in and isinstance(data, InPlace) and loader not in (fit := in_place.loaders_for(data)):
-                raise UsageError(f"{loader} does not read such shards in place. Use {', '.join(fit)}, or prepare them.")
-            maps_arrow = loader == "hf-map" and data.format_of("parquet", "arrow") == "arrow"
-            if built_in and (built_in.local_only or maps_arrow) and storage.is_remote(data.folder):
-                raise UsageError(
-                    f"the {loader} loader reads local files, and {data.folder} is remote. Copy it to a disk."
-                )
-            if built_in and (mark := built_in.misread_in(data.folder)):
-                raise UsageError(f"the library of {loader} misreads the {mark!r} in {data.folder}. Rename that folder.")
-            if built_in and not data.manifest.built_in_sample:  # the sample gains a format when that is needed
-                data.path(data.format_of(*built_in.formats))
-        except UsageError as error:
-            if self._job.loader:
-                raise
-            self._note(f"{loader} is left out: {error}")
-            return False
-        return True
-
-    def _check_fit(self, loader: str, data: Prepared | None, batch_size: int, ranks: int, workers: int) -> None:
+    def _require_readable(self, loader: str, data: Prepared | None, imitated: str | None) -> None:
+        if not (built_in := BUILT_IN.get(loader)):
+            return
+        if isinstance(data, InPlace) and loader not in (fit := in_place.loaders_for(data)):
+            raise UsageError(f"{loader} does not read such shards in place. Use {', '.join(fit)}, or prepare them.")
+        is_local_only = built_in.local_only or (
+            loader == "hf-map" and data and data.format_of("parquet", "arrow") == "arrow"
+        )
+        if imitated and is_local_only:
+            raise UsageError(f"the {loader} loader reads local files, and so none from an imitated store.")
         if not data:
+            return
+        if is_local_only and storage.is_remote(data.folder):
+            raise UsageError(f"the {loader} loader reads local files, and {data.folder} is remote. Copy it to a disk.")
+        if not imitated and (mark := built_in.misread_in(data.folder)):
+            raise UsageError(f"the library of {loader} misreads the {mark!r} in {data.folder}. Rename that folder.")
+        if not data.manifest.built_in_sample or data.is_compressed:  # the sample gains a format when that is needed
+            data.path(data.format_of(*built_in.formats))
+        lacks_index = "arrow" in data.manifest.formats and f"arrow/{INDEX_FILE}" not in data.manifest.files
+        if loader == OUR_LOADER and lacks_index and (imitated or storage.is_remote(data.folder)):
+            raise UsageError(
+                f"on a store {loader} needs an index, which {data.folder} lacks. Run prepare again with --force."
+            )
+
+    def _check_fit(self, loader: str, dataset: str, batch_size: int, ranks: int, workers: int) -> None:
+        if not (data := self._data[dataset]):
             return
         samples, shards = data.manifest.samples, len(data.manifest.shard_samples)
         least = ranks * (batch_size if self._job.drop_last else 1)
@@ -192,19 +233,18 @@ class Grid:
         readers = ranks * max(workers, 1)
         if loader in BUILT_IN and BUILT_IN[loader].splits_by_shard and shards < readers and not data.is_in_place:
             self._note(
-                f"{data.manifest.modality} has {count(shards, 'shard')} for {readers} readers ({count(ranks, 'rank')} "
+                f"{dataset} has {count(shards, 'shard')} for {readers} readers ({count(ranks, 'rank')} "
                 f"x {count(workers, 'worker')}). Loaders that split by shard then leave workers idle or read a shard "
                 f"several times. Prepare again with --shards {readers}, or a multiple of that."
             )
         if -(-samples // (ranks * batch_size)) < workers:
             self._note(
-                f"{data.manifest.modality} has too few batches of {batch_size} to keep {readers} workers busy. "
+                f"{dataset} has too few batches of {batch_size} to keep {readers} workers busy. "
                 f"That takes {readers * batch_size:,} samples."
             )
 
 
-def _is_padded(name: str, data: Prepared | None) -> bool:
-    fields = MODALITIES[name].fields if name in MODALITIES else ()
+def _is_padded(fields: tuple[str, ...], data: Prepared | None) -> bool:
     return "text" in fields or bool("tokens" in fields and data and not data.manifest.seq_len)
 
 

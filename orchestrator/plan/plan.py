@@ -10,21 +10,23 @@ from typing import Any
 from feedbench.actors import modalities
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.imitation import Imitation
 from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.job import Command, Job, Step, TrialSettings, label_of
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
-from feedbench.actors.contracts.names import FORMATS, OUR_LOADER, SHARDED_FORMATS, TINY_MODEL, Format
+from feedbench.actors.contracts.names import FORMATS, OUR_LOADER, OWN_DATA, SHARDED_FORMATS, TINY_MODEL, Format
 from feedbench.actors.contracts.reference import Reference
 from feedbench.actors.contracts.script import ScriptLoader, is_script
 from feedbench.actors.contracts.secrets import without_secret_arguments, without_secrets
 from feedbench.actors.contracts.settings import suggest
-from feedbench.actors.contracts.trial import OWN_DATA, Cell, TrialSpec
+from feedbench.actors.contracts.trial import Cell, TrialSpec
 from feedbench.actors.loaders import BUILT_IN, DEFAULT_LOADERS
 from feedbench.analysis.text import count
 from feedbench.orchestrator.cluster.capacity import Capacity
 from feedbench.orchestrator.plan import datasets, in_place, references, script
 from feedbench.orchestrator.plan.grid import Grid
+from feedbench.orchestrator.plan.layouts import LayoutSample
 from feedbench.orchestrator.plan.pace import pace
 
 _COPIED_BYTES, _COPIED_BYTES_FOR_A_READER = 256 << 20, 64 << 20
@@ -42,6 +44,7 @@ class Plan:
         own_samples: int | None = None,
         script_loader: ScriptLoader | None = None,
         shards: InPlace | None = None,
+        layouts: dict[str, LayoutSample] | None = None,
     ) -> None:
         """`own_samples` says that the loaders were seen to bring their own data, and of about what size, or 0."""
         job = job.for_command(command)
@@ -61,16 +64,24 @@ class Plan:
         self.datasets = datasets.find(job) if self.own_samples is None and not shards else None
         self.data: dict[str, Prepared | None] = dict.fromkeys([*(job.dataset or ())] or [OWN_DATA])
         if self.datasets:
-            self.data = {name: data for name, data in self.datasets.chosen.items()}  # noqa: C416 - widens the key
+            self.data = dict(self.datasets.chosen)
         if shards:
             self.data = {shards.manifest.modality: shards}
-        self.modalities = {name: kind for name, kind in MODALITIES.items() if name in self.data}
+        self.layouts = layouts or {}
+        self.data |= {name: sample.data for name, sample in self.layouts.items()}
+        self.modalities = {
+            name: data.manifest.kind if data else MODALITIES[name]
+            for name, data in self.data.items()
+            if data or name in MODALITIES
+        }
         self.step = self._step()
         self._user_model = self._check_model()
         self._samples = {
             name: data.manifest.samples if data else self.own_samples or 0 for name, data in self.data.items()
         }
-        grid = Grid(job, command, capacity, list(self.loaders), self.data, self._samples, self.note, script_loader)
+        grid = Grid(
+            job, command, capacity, list(self.loaders), self.data, self._samples, self.note, script_loader, self.layouts
+        )
         self.cells, self._options = grid.cells, grid.options
         if not self.cells:
             raise UsageError(f"no loader can read the prepared data. {' '.join(self.notes)}")
@@ -94,11 +105,22 @@ class Plan:
         if self.in_place:
             self.sharding = in_place.sharding_of(self.in_place, self.cells)
             self.notes[:0] = in_place.notes_on(self.in_place, self.job, self.sharding)
+        for setting in dict.fromkeys(filter(None, (cell.storage for cell in self.cells))):
+            self.note(
+                f"The data came from {Imitation.of(setting)} for each request, served on the node's own loopback. A "
+                "real store varies more, and a node's network has a limit."
+            )
         for name, data in self.data.items():
+            if name in self.layouts:
+                continue
             if data and data.manifest.chat_rendering and not data.is_in_place:
                 how = "with the tokenizer's chat template" if data.manifest.chat_rendering == "template" else "plainly"
                 self.note(f"The conversations in {name} were rendered {how}.")
-            if data and not self.is_audit and (small := datasets.of_small_shards(data, self.cells)):
+            if (
+                data
+                and not self.is_audit
+                and (small := datasets.of_small_shards(data, [cell for cell in self.cells if cell.dataset == name]))
+            ):
                 self.note(small)
 
     def _take_from_the_script(self, loader: ScriptLoader) -> None:
@@ -111,25 +133,28 @@ class Plan:
         if loader.recipe_refusal and self.command == "tune":
             self.note(f"feedbench.transforms.Recipe is not tried: {loader.recipe_refusal}.")
         if any(label in BUILT_IN for label in self.loaders) and not self.transform and not self.is_audit:
-            is_of_images = not self.in_place or self.in_place.manifest.modality == "images"
-            if loader.transform and is_of_images and self.job.dataset in (None, ["images"]):
-                self.job = self.job.model_copy(update={"dataset": ["images"]})
+            names = self.job.dataset or ["images"]
+            if loader.transform and self._are_images(names):
+                self.job = self.job.model_copy(update={"dataset": names})
                 self.transform = reference.model_copy(update={"pickled": loader.transform})
-                self.note(
-                    "The built-in loaders do the script's transform, on their own images."
-                    if self.in_place
-                    else "The built-in loaders do the script's transform, on the prepared images."
-                )
+                whose = "their own" if self.in_place else "the prepared"
+                self.note(f"The built-in loaders do the script's transform, on {whose} images.")
             else:
                 self.note(
                     "The script's data set has no transform of images to give the built-in loaders: see --transform."
                 )
 
+    def _are_images(self, names: list[str]) -> bool:
+        if self.in_place or set(names) <= set(MODALITIES):
+            return [self.in_place.manifest.modality] == ["images"] if self.in_place else names == ["images"]
+        found = datasets.find(self.job).chosen.values()
+        return all(not data or data.manifest.modality == "images" for data in found)
+
     def _loaders(self) -> dict[str, Reference]:
         job = self.job
         if job.samples and not (job.loader or job.script):
             raise UsageError("--samples is for a loader that brings its own data. Name it with --loader file.py:fn.")
-        every = [name for name in BUILT_IN if job.all or name != OUR_LOADER]
+        every = [name for name in BUILT_IN if job.all or name not in (OUR_LOADER, "spdl")]
         loaders = {each.label: each for each in map(script.reference_to, filter(None, [self.script]))}
         usual = every if job.all else [] if self.script else every if self.command == "tune" else DEFAULT_LOADERS
         if self.in_place:
@@ -141,7 +166,8 @@ class Plan:
             if label in BUILT_IN and (missing := BUILT_IN[label].how_to_install()):
                 if job.loader:
                     raise UsageError(missing)
-                self.note(f"{label} is left out: {missing}")
+                if job.all or label in DEFAULT_LOADERS:
+                    self.note(f"{label} is left out: {missing}")
             elif label in BUILT_IN:
                 if job.samples:
                     raise UsageError(
@@ -188,7 +214,7 @@ class Plan:
     def model(self, dataset: str, on_gpu: bool) -> Reference | None:
         if not self.step.has_model:
             return None
-        name = self.job.model or (MODALITIES[dataset].model if on_gpu else TINY_MODEL)
+        name = self.job.model or (self.modalities[dataset].model if on_gpu else TINY_MODEL)
         return self._user_model or modalities.model_reference(name)
 
     def formats(self, dataset: str) -> list[Format]:
@@ -215,7 +241,15 @@ class Plan:
 
     def preload(self, on_gpu: bool) -> list[str]:
         """What the fork servers import once, for all trials."""
-        modules = [BUILT_IN[loader].module for loader in self.loaders if loader in BUILT_IN]
+        modules = [
+            BUILT_IN[loader].module
+            for loader in dict.fromkeys(cell.loader for cell in self.cells)
+            if loader in BUILT_IN
+        ]
+        if any(cell.storage for cell in self.cells):
+            modules.append("feedbench.actors.imitation.store")
+        if any(cell.loader == OUR_LOADER and self.spec(cell, 0, on_gpu).is_remote for cell in self.cells):
+            modules.append("feedbench.actors.loaders.arrow_loader.remote")
         modules += ["torchdata.stateful_dataloader"] if self.script else []
         for reference in self._users_code():
             modules += references.libraries_of(reference)
@@ -271,6 +305,8 @@ class Plan:
             needs_real_batch=bool(self.transform or self.collate or self._user_model or not data),
             transform=self.transform,
             collate=self.collate,
+            padding=cell.options.get("padding") if job.padding else None,
+            formats=[data.format_of(*built_in.formats)] if data and built_in else list(self.formats(cell.dataset)),
             decode=not (self.is_audit and built_in),
             count_downloads=bool(data and data.folder.startswith("s3://") and built_in and built_in.uses_botocore),
             data_bytes=data.bytes_of(data.format_of(*built_in.formats)) if data and built_in else None,
@@ -325,7 +361,7 @@ class Plan:
         if not self.job.given("seq_len") and self.in_place:  # to give it is to have tokens cut
             del job["seq_len"]
         if self.datasets:
-            job |= {"dataset": list(self.data), "data_dir": self.datasets.folder}
+            job |= {"dataset": list(self.datasets.chosen), "data_dir": self.datasets.folder}
         return without_secrets({name: value for name, value in job.items() if value is not None})
 
     def digest(self) -> str:

@@ -20,7 +20,7 @@ from feedbench.actors.prepare.sources import plain_text
 from feedbench.actors.prepare.sources.survey import Survey, survey
 from feedbench.actors.prepare.spool import ReadConfig
 from feedbench.actors.prepare.tokenizer import DEFAULT_TOKENIZER, save_tokenizer, settle_tokenizer, tokenizer_file
-from feedbench.analysis.text import count, listed, size
+from feedbench.analysis.text import count, fidelity_in_words, listed, size
 from feedbench.orchestrator.config.paths import lasting
 from feedbench.orchestrator.config.prepare_job import DEFAULT_INPUT, PrepareJob, has_default_input
 from feedbench.orchestrator.console import note, say
@@ -60,7 +60,7 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
         job = job.model_copy(update={"shuffle": False})
     wanted = FieldSpec(job.modality, job.text_field, job.label_field, job.image_field)
     found = survey(inputs, wanted, output_dir)
-    staging = Staging(f"{output_dir}/{job.modality}")
+    staging = Staging(f"{output_dir}/{job.name or job.modality}")
     if inside := _first_in_output([file.path for file in found.files], staging):
         raise UsageError(f"the input {inside} lies where the output would go. Choose another --output-dir.")
     for message in found.notes:
@@ -97,7 +97,7 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
         tokenizer_json = tokenizer_files["tokenizer.json"] if job.kind.is_packed else None
 
         reading = ReadConfig(wanted, job.on_bad_sample == "skip", tokenizer, tokenizer_json, chat)
-        room = Room(staging.work, scope.formats, len(job.kind.fields))
+        room = Room(staging.work, scope.formats, len(job.kind.fields), job.compression != "none")
         with task_runner(staging.work, [file.path for file in found.files[:1]], job.node_timeout) as runner:
             passes = Passes(job, staging, found, reading, runner, room)
             passes.read()
@@ -106,7 +106,10 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
         for name, data in tokenizer_files.items():
             files[f"tokenizer/{name}"] = write_summed(f"{staging.new}/tokenizer/{name}", data)
         files = {name: file for name, file in files.items() if entry_of(name) not in scope.kept}
+        if current and not scope.replaces:
+            content["prepare_seconds"] = _seconds_with_kept(current.manifest, scope, content["prepare_seconds"])
         manifest = Manifest(
+            source=_source(job, found) if inputs else f"built-in {job.modality}",
             modality=job.modality,
             fingerprint=fingerprint,
             inputs=[redact(text.encode(errors="replace").decode()) for text in inputs],
@@ -132,7 +135,21 @@ def _summary(manifest: Manifest) -> str:
         f"{count(manifest.samples, 'sample')} in {count(len(manifest.shard_samples), 'shard')} "
         f"{'in random order ' if manifest.shuffled else ''}as {', '.join(manifest.formats)} "
         f"({size(sum(manifest.files.values()))})"
+        + (f", {fidelity_in_words(manifest.loss)}" if manifest.layout.recodes else "")
     )
+
+
+def _seconds_with_kept(old: Manifest, scope: _Scope, seconds: float) -> float | None:
+    """A format that is written again adds nothing."""
+    is_added = not set(scope.formats) <= set(old.formats)
+    return old.prepare_seconds and old.prepare_seconds + (seconds if is_added else 0)
+
+
+def _source(job: PrepareJob, found: Survey) -> str:
+    digest = hashlib.sha256(ascii((job.text_field, job.image_field)).encode())
+    for file in found.files:
+        digest.update(ascii(file).encode())
+    return digest.hexdigest()
 
 
 def _scope(job: PrepareJob, current: Prepared | None, fingerprint: str) -> _Scope:
@@ -214,6 +231,8 @@ def _fingerprint(job: PrepareJob, found: Survey, tokenizer: TokenizerInfo | None
     )
     if job.shuffle or job.seed or chat.template or (found.files and "image" in job.kind.fields):
         settings += (job.shuffle, job.seed, job.label_field, job.image_field, chat)
+    if job.layout.flags:
+        settings += (job.layout.flags,)
     digest = hashlib.sha256(ascii(settings).encode())
     if any(part.reader is plain_text.read_whole for part in found.parts):
         digest.update(b"by file")

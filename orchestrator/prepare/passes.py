@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -12,18 +13,18 @@ from typing import Any
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.checksums import FileSum, write_summed
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.contracts.names import Format
+from feedbench.actors.contracts.names import INDEX_FILE, Format
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.modalities.chat import Chat
-from feedbench.actors.prepare import tasks
+from feedbench.actors.prepare import recode, tasks
 from feedbench.actors.prepare.formats import WRITERS
 from feedbench.actors.prepare.pieces import NO_LABEL, BadSample, FileRange, ReadTask, gather
 from feedbench.actors.prepare.rows import Fields
-from feedbench.actors.prepare.shards import Shard, Writing, Written
+from feedbench.actors.prepare.shards import Shard, SpoolSlice, Writing, Written, join_files, spooled_batches
 from feedbench.actors.prepare.sources import folders, plain_text, tars
 from feedbench.actors.prepare.sources.survey import Survey
 from feedbench.actors.prepare.sources.unpacking import worth_unpacking
-from feedbench.actors.prepare.spool import Bad, ReadConfig, SpoolStats
+from feedbench.actors.prepare.spool import Bad, ReadConfig, SpoolStats, checked_batches
 from feedbench.analysis.text import count, listed
 from feedbench.analysis.text import size as size_in_words
 from feedbench.orchestrator.config.prepare_job import PrepareJob
@@ -36,8 +37,9 @@ from feedbench.orchestrator.prepare.staging import Staging
 from feedbench.orchestrator.prepare.task_runner import TaskRunner
 
 SKIPPED_FILE = "skipped.jsonl"
-WORK_VERSION = 4  # raised whenever pieces are cut or spooled otherwise, so that older unfinished work is not taken up
+WORK_VERSION = 5  # raised whenever pieces are cut or spooled otherwise, so that older unfinished work is not taken up
 _SKIPS_SHOWN = 5
+_PICTURES_TRIED = 12
 _REMOTE_BATCH_BYTES = 256 << 10
 
 
@@ -50,6 +52,8 @@ class Passes:
         self._most_units = job.limit and job.limit * (self._seq_len or 1)
         self._runner, self._room, self._parts = runner, room, found.parts
         self._spools: dict[str, SpoolStats] = {}
+        self._began = time.perf_counter()
+        self._full_units: float | None = None  # in all of the input, as far as a part of it shows
         self._labels: set[str] = set()
         self._classes: Classes | None = None
         self._skipped: list[dict[str, Any]] = []
@@ -87,6 +91,8 @@ class Passes:
     def _choose_from_the_listing(self) -> None:
         strays = self._settle_classes([self._count(self._parts)]).strays
         parts = [part for part in self._parts if not strays or self._label_of(part.extra) not in strays]
+        if not self._seq_len:
+            self._full_units = len(parts)
         if limit := self._job.limit:  # the others stand by, for bad ones and for tokens
             parts = drawing.spread_first(parts, limit, self._job.seed)[: limit if self._is_counted else None]
         self._parts = parts
@@ -180,6 +186,9 @@ class Passes:
                 self._spools[name] = spooled
                 units += spooled.units
                 read, spooled_bytes = read + sum(part.size for part in piece), spooled_bytes + spooled.bytes
+                is_whole = self._draws or spooled.units < (self._most_units or math.inf)
+                if is_whole and read and (self._seq_len or not self._is_listed):
+                    self._full_units = units * total / read
                 bar.advance(step)
                 if spooled.units >= room or number == len(pieces):
                     break
@@ -194,7 +203,8 @@ class Passes:
         if units:
             times = min(times, (self._most_units or math.inf) / units)
             samples = units * times / (self._seq_len or 1)
-            self._room.expect(spooled_bytes * times, samples, spooled_bytes * times, is_exact=False)
+            if not self._job.layout.recodes:  # whose size is known only once some pictures are
+                self._room.expect(spooled_bytes * times, samples, spooled_bytes * times, is_exact=False)
 
     def _reject(self, part: FileRange, bad: Bad, lines_before: int) -> None:
         if bad.no_image and not any(each.label_fields for each in self._spools.values()):
@@ -223,8 +233,12 @@ class Passes:
             )
         spooled_bytes = sum(spooled.bytes for spooled in self._spools.values())
         total_bytes = spooled_bytes * samples * per_sample // units
-        self._room.expect(total_bytes, samples, 0 if self._is_counted else spooled_bytes, is_exact=True)
-        sizes = sizes or shard_sizes(samples, total_bytes, self._job.shards, self._job.shard_size)
+        layout = self._job.layout
+        stored_bytes = (
+            int(total_bytes * recode.growth(layout, self._some_pictures())) if layout.recodes else total_bytes
+        )
+        self._room.expect(stored_bytes, samples, 0 if self._is_counted else spooled_bytes, is_exact=not layout.recodes)
+        sizes = sizes or shard_sizes(samples, stored_bytes, self._job.shards, self._job.shard_size)
         if sum(sizes) != samples:
             raise UsageError(
                 f"the input now gives {count(samples, 'sample')}, and {self._staging.folder} holds {sum(sizes):,}, "
@@ -241,7 +255,7 @@ class Passes:
             runs = shuffled_runs(units // per_sample if self._draws else samples, sizes, total_bytes, self._job.seed)
         spools = [(tasks.spool_path(work, name), spooled.batch_units) for name, spooled in self._spools.items()]
 
-        writing = self._runner.share(Writing(new, formats, self._seq_len, numbers, len(sizes), seed))
+        writing = self._runner.share(Writing(new, formats, self._seq_len, numbers, len(sizes), seed, layout))
         calls: Iterator[tuple[Any, ...]] = (
             (work, shard, writing) for shard in cut_shards(sizes, spools, per_sample, runs)
         )
@@ -255,13 +269,23 @@ class Passes:
         texts = {SKIPPED_FILE: "".join(json.dumps(entry) + "\n" for entry in self._skipped)} if self._skipped else {}
         for name in formats:
             if index := WRITERS[name].index([shard.indexes[name] for shard in written]):
-                texts[f"{name}/index.json"] = json.dumps(index)
+                texts[f"{name}/{INDEX_FILE}"] = json.dumps(index)
+            if whole := WRITERS[name].joined_as:
+                parts = [file for file in files if file.startswith(f"{name}/")]
+                files = {file: each for file, each in files.items() if not file.startswith(f"{name}/")}
+                [files[f"{name}/{whole}"]] = self._runner.in_order(join_files, [(new, parts, f"{name}/{whole}")])
         files |= {name: write_summed(f"{new}/{name}", text.encode()) for name, text in texts.items()}
         self._tell_of_labels(written, classes)
         chat = self._reading.chat or Chat()
         if chat_fields := {name for spooled in self._spools.values() for name in spooled.chat_fields}:
             note(f"The conversations in {listed(map(repr, sorted(chat_fields)))} are {chat.in_words}.")
+        busy = sum(each.seconds for each in written) + sum(each.seconds for each in self._spools.values())
+        full_samples = round((self._full_units or 0) / per_sample)
         content = {
+            # The tasks' own count holds the work of a prepare that was broken off.
+            "prepare_seconds": round(max(time.perf_counter() - self._began, busy / self._runner.cores), 3),
+            "loss": recode.loss_of([shard.changes for shard in written]),
+            "full_samples": full_samples if samples == self._job.limit and full_samples > samples else None,
             "shuffled": shuffles,
             "chat_rendering": ("template" if chat.template else "plain") if chat_fields else None,
             "shard_samples": sizes,
@@ -275,6 +299,21 @@ class Passes:
             else None,
         }
         return content, files
+
+    def _some_pictures(self) -> list[bytes]:
+        """From all over the input."""
+        if self._is_counted:
+            files = self._parts[:: math.ceil(len(self._parts) / _PICTURES_TRIED)]
+            batches = checked_batches(files, self._reading, SpoolStats())
+        else:
+            firsts = [
+                SpoolSlice(tasks.spool_path(self._staging.work, name), batch, row, row + 1)
+                for name, spooled in self._spools.items()
+                for batch, units in enumerate(spooled.batch_units)
+                for row in {0, units // 2}
+            ]
+            batches = spooled_batches(firsts[:: math.ceil(len(firsts) / _PICTURES_TRIED)])
+        return [data for batch in batches for data in batch["image"].to_pylist()]
 
     def _numbered(self) -> tuple[list[str] | None, dict[str, int]]:
         """The classes' names, and the number for each stored label that is not one."""

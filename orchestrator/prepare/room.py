@@ -16,11 +16,13 @@ from feedbench.orchestrator.console import say
 
 _TAR_BYTES_FOR_A_FIELD = 900  # a header, and the padding to a whole block
 _LOOKED_AT_BYTES = 8 << 20
+_BEST_COMPRESSION = 5
 _DOUBT = 0.8  # a projection must be so far beyond the free room to be refused on
 
 
 class Room:
-    def __init__(self, work: str, formats: Collection[str], fields: int) -> None:
+    def __init__(self, work: str, formats: Collection[str], fields: int, compresses: bool = False) -> None:
+        self._compresses = compresses
         self._work, self._formats, self._fields, self.is_told = work, formats, fields, False
         self._free: int | None = None
         if not storage.is_remote(work):  # a rerun has some of its work there already
@@ -30,8 +32,11 @@ class Room:
         """Says it the first time. The spools are removed at the end."""
         kept = sample_bytes * len(self._formats)
         kept += samples * self._fields * _TAR_BYTES_FOR_A_FIELD if "webdataset" in self._formats else 0
-        needs = f"about {size(kept + spooled_bytes)}" + (f", of which {size(kept)} stay" if spooled_bytes else "")
-        if self._free is not None and (kept + spooled_bytes) * (1 if is_exact else _DOUBT) > self._free:
+        least = kept / _BEST_COMPRESSION if self._compresses else kept
+        needs = f"{'up to' if self._compresses else 'about'} {size(kept + spooled_bytes)}" + (
+            f", of which {size(kept)} stay" if spooled_bytes else ""
+        )
+        if self._free is not None and (least + spooled_bytes) * (1 if is_exact else _DOUBT) > self._free:
             fewer = "name fewer --formats, " if len(self._formats) > 1 else ""
             raise TooLittleRoom(
                 f"this needs {needs}, and {os.path.dirname(self._work)} has {size(self._free)} free. "

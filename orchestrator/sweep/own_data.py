@@ -22,9 +22,11 @@ def plan_to_ask(job: Job) -> Plan | None:
     """None where the job says which data it reads."""
     if job.script:  # as many ranks as it will have, since a script may divide a batch among them
         shape = {"ranks": [min((job.ranks or [1])[0], _MOST_RANKS_OF_A_SCRIPT)], "num_workers": [0], "options": {}}
-        alone = dict.fromkeys(("loader", "dataset", "transform", "collate", "padding", "input")) | {"all": False}
+        alone = dict.fromkeys(("loader", "dataset", "transform", "collate", "padding", "input", "imitate_storage")) | {
+            "all": False
+        }
         return Plan(job.model_copy(update=shape | alone), "audit", capacity.this_machine(), own_samples=0)
-    names_its_data = job.samples or job.dataset or job.input or job.data_dir != DEFAULT_DATA_DIR
+    names_its_data = job.samples or job.dataset or job.input or job.imitate_storage or job.data_dir != DEFAULT_DATA_DIR
     if names_its_data or not job.loader or any(label_of(each) in BUILT_IN for each in job.loader):
         return None
     shape = {

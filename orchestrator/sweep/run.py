@@ -119,8 +119,9 @@ def _lacks_sample(plan: Plan) -> list[str]:
 def _with_sample(plan: Plan) -> Plan:
     for name in _lacks_sample(plan):
         assert plan.datasets
-        settings = {"modality": name, "formats": plan.formats(name), "output_dir": plan.datasets.folder}
+        settings = {"name": name, "formats": plan.formats(name), "output_dir": plan.datasets.folder}
         made = data.manifest.settings if (data := plan.data[name]) else {}
+        settings["modality"] = data.manifest.modality if data else name
         prepare(PrepareJob.build(made | settings), use_sample=True)
     return Plan(plan.job, plan.command, plan.capacity, plan.own_samples, plan.script_loader, plan.in_place)
 

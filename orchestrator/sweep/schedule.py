@@ -61,8 +61,8 @@ class Scheduler:
     def _search(self) -> Schedule:
         """With a fixed number of repeats, the finalists get fresh ones. Otherwise a look is a cell's first repeat."""
 
-        def space(cell: Cell) -> tuple[str, int]:
-            return cell.dataset, cell.ranks
+        def space(cell: Cell) -> tuple[tuple[str, str], int]:
+            return cell.data, cell.ranks
 
         spaces = [list(cells) for _, cells in groupby(sorted(self._plan.cells, key=space), space)]
         for number, cells in enumerate(spaces, 1):

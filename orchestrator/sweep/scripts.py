@@ -52,7 +52,7 @@ def script(spec: TrialSpec) -> str:
     names = {role: repr(name) if (name := _name_of(each)) else role for role, each in functions.items()}
     parameters = ", ".join(role for role, name in names.items() if name == role)
     more = f", collate={names['collate']}" if spec.collate else ""
-    more += ', padding="longest"' if spec.options.get("padding") == "longest" else ""
+    more += ', padding="longest"' if spec.padding == "longest" else ""
     pipeline = (
         f"transforms.own({names['transform']}{more})"
         if spec.transform

@@ -20,7 +20,9 @@ def test_a_part_that_has_moved_is_named_with_the_version(monkeypatch):
 
 def test_each_such_library_is_capped_at_its_pinned_minor_version():
     lines = re.search(r"install_requires =\n((?: .*\n)+)", (ROOT / "setup.cfg").read_text())[1].split()
-    allowed = {each.name: each.specifier for each in map(Requirement, [*lines, BUILT_IN["streaming"].installed_apart])}
+    allowed = {
+        each.name: each.specifier for each in map(Requirement, [*lines, BUILT_IN["streaming"].installed_apart[-1]])
+    }
     modules = {file.stem.partition("_")[0] for file in (ROOT / "actors/compat").glob("*.py")} - {"", "cpython"}
     for name in ("torchdata", *("mosaicml-streaming" if module == "streaming" else module for module in modules)):
         major, minor = map(int, (pinned := metadata.version(name)).split(".")[:2])

@@ -68,6 +68,6 @@ def map_files(files: list[Path]) -> list[pa.Buffer]:
     return buffers
 
 
-def advise(buffer: pa.Buffer, advice: int, start: int = 0, stop: int | None = None) -> None:
-    """Only a hint, so a refusal is no error. `start` lies at the beginning of a page."""
-    _madvise(buffer.address + start, (buffer.size if stop is None else stop) - start, advice)
+def advise(address: int, size: int, advice: int) -> None:
+    """Only a hint, so a refusal is no error. `address` lies at the beginning of a page."""
+    _madvise(address, size, advice)

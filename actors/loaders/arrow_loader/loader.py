@@ -4,113 +4,115 @@ import os
 import sys
 import uuid
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 
-from feedbench.actors.contracts import storage
+from feedbench.actors.contracts import s3, storage
 from feedbench.actors.contracts.declaration import declare
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.loaders.arrow_loader.files import find_shards
-from feedbench.actors.loaders.arrow_loader.order import Order
+from feedbench.actors.loaders.arrow_loader.mapped import MappedStore
 from feedbench.actors.loaders.arrow_loader.progress import Pass, Progress
+from feedbench.actors.loaders.arrow_loader.share import Deal, Settings, Share, Store, count_batches, read_rows
 from feedbench.actors.loaders.arrow_loader.shm_pool import ShmPool, segments_of
-from feedbench.actors.loaders.arrow_loader.store import Store
-from feedbench.actors.loaders.common import unchanged
+from feedbench.actors.loaders.common import pin_all, unchanged
 from feedbench.actors.loaders.partition import rank_sizes
 from feedbench.actors.modalities.pipeline import Columns, as_tensor
 
-_BLOCK_BYTES = 256 << 10
-_MOST_BLOCK_ROWS = 1024
 _PREFETCH_FACTOR = 2  # torch's default
 _PIPE_BYTES = 512 << 10  # a smaller array crosses faster through the workers' pipe than through shared memory
+_MAY_CHANGE = ("world_size", "batch_size")  # from a state to the loader that takes it up
+
+Epoch = tuple[int, tuple[Deal, ...]]  # its number, and how it was divided before it was taken up here
 
 
 class _Batches(Dataset[Any]):
-    """Item (epoch, n) is this rank's batch n. Nothing else decides it, so any worker can make any batch."""
+    """In a worker. A key is an epoch and a batch's number in it, or else where that batch's rows lie."""
 
-    def __init__(self, store: Store, plan: dict[str, Any], transform: Callable[[Columns], Any] | None) -> None:
-        self._store, self._plan, self._transform = store, plan, transform
-        sizes = rank_sizes(store.rows, plan["world_size"], plan["batch_size"], plan["drop_last"])
-        self.left_out = store.rows - sum(sizes)
-        self._first, self._size = sum(sizes[: plan["rank"]]), sizes[plan["rank"]]
-        self._block_rows = int(np.clip(_BLOCK_BYTES * store.rows // store.bytes, 1, _MOST_BLOCK_ROWS))
-        self._epoch: int | None = None
+    def __init__(self, store: Store, settings: Settings, rank: int, transform: Any, prefetch_factor: int) -> None:
+        self.store, self._settings, self._rank, self._transform = store, settings, rank, transform
+        self._slots = prefetch_factor + 3  # enough for the queue, the batch being made, and two that the loop holds
+        self._epoch: Epoch | None = None
         self._pools: dict[str, ShmPool] = {}
         self.name = uuid.uuid4().hex
 
-    def __len__(self) -> int:
-        return -(-self._size // self._plan["batch_size"])
+    def share(self, epoch: Epoch) -> Share:
+        return Share(self.store, self._settings, self._rank, *epoch)
 
     def __getitem__(self, key: Any) -> Any:
-        epoch, number = key
-        plan = self._plan
-        if epoch != self._epoch:
-            self._epoch, self._asked = epoch, set[int]()
-            self._order = Order(self._store.rows, self._block_rows, plan["seed"], epoch, plan["shuffle"])
-        # Unshuffled, each epoch begins with what the last left out. Shuffled, that changes by itself.
-        first = self._first + (0 if plan["shuffle"] else -epoch * self.left_out % self._store.rows)
-        start = first + number * plan["batch_size"]
-        self._read_ahead(start, first + self._size)
-        columns = self._store.gather(self._order.between(start, min(start + plan["batch_size"], first + self._size)))
+        if self.store.is_remote:
+            columns = read_rows(self.store, key)
+        else:
+            if key[0] != self._epoch:
+                self._epoch, self._share = key[0], self.share(key[0])
+            columns = self._share.columns(key[1])
         batch = self._transform(columns) if self._transform else columns
-        if get_worker_info() and isinstance(batch, dict):
+        if isinstance(batch, dict):
             return {name: self._for_crossing(name, values) for name, values in batch.items()}
         return batch
 
     def _for_crossing(self, name: str, values: Any) -> Any:
         if not (isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.nbytes > _PIPE_BYTES):
             return values
-        if name not in self._pools:  # enough for the queue, the batch being made, and two that the loop holds
-            self._pools[name] = ShmPool(self.name, name, self._plan["prefetch_factor"] + 3)
+        if name not in self._pools:
+            self._pools[name] = ShmPool(self.name, name, self._slots)
         return self._pools[name].send(values)
-
-    def _read_ahead(self, position: int, end: int) -> None:
-        window = self._order.window_at(position % self._store.rows)
-        if window in self._asked:
-            return
-        last = self._order.window_at(min(end, self._store.rows) - 1)
-        for ahead in range(window + (window - 1 in self._asked), min(window + 1, last) + 1):
-            for span in self._order.spans(ahead):
-                self._store.read_ahead(*span)
-        self._asked.add(window)
 
 
 class _Keys:
-    def __init__(self) -> None:
-        self.epoch, self.numbers = 0, range(0)
+    """Torch asks for one with each batch that it hands over, and keeps `ahead` of them with the workers."""
 
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        epoch = self.epoch
-        return ((epoch, number) for number in self.numbers)
+    def __init__(self, batches: _Batches, ahead: int) -> None:
+        self._batches, self._held = batches, deque[Any](maxlen=ahead + 1)
+        self.coming: tuple[Epoch, int] = (0, ()), 0
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, first = self.coming
+        share = self._batches.share(epoch)
+        for number in range(first, len(share)):
+            if self._batches.store.is_remote:
+                located = share.locate(number)
+                self._held.append(share.windows)
+                yield located
+            else:
+                yield epoch, number
 
 
 class _Workers:
     """They make an epoch's batches in turn, ahead of the loop. Asked for any other batch, they start again there."""
 
     def __init__(self, batches: _Batches, **settings: Any) -> None:
-        self._keys, self._count = _Keys(), len(batches)
+        self._keys = _Keys(batches, settings["num_workers"] * max(settings["prefetch_factor"], 0))
         self._loader = DataLoader(batches, batch_size=None, sampler=self._keys, collate_fn=unchanged, **settings)
-        self._coming: tuple[int, int] | None = None
+        self._coming: tuple[Epoch, int] | None = None
 
-    def go_to(self, key: tuple[int, int]) -> None:
-        if key != self._coming:
-            self._coming = None
-            self._keys.epoch, self._keys.numbers = key[0], range(key[1], self._count)
-            self._made, self._coming = iter(self._loader), key
+    def go_to(self, epoch: Epoch, number: int) -> None:
+        if (epoch, number) != self._coming:
+            self._coming, self._keys.coming = None, (epoch, number)
+            self._made, self._coming = iter(self._loader), (epoch, number)
 
-    def __getitem__(self, key: tuple[int, int]) -> Any:
-        self.go_to(key)
+    def batch(self, epoch: Epoch, number: int) -> Any:
+        self.go_to(epoch, number)
         self._coming = None  # after an error, nobody knows which batch is next
         batch = next(self._made)
-        self._coming = key[0], key[1] + 1
+        self._coming = epoch, number + 1
         return batch
+
+
+def _open(path: str, lends_bytes: bool) -> Store:
+    if s3.is_s3(path):
+        from feedbench.actors.loaders.arrow_loader.remote import RemoteStore
+
+        return RemoteStore(path.rstrip("/"), lends_bytes)
+    if storage.is_remote(path):
+        raise UsageError(f"ArrowLoader reads a folder or an s3:// URI, and not {path}. Copy it to a disk, or mount it.")
+    return MappedStore(os.path.abspath(path), lends_bytes)
 
 
 def _can_pin() -> bool:
@@ -121,24 +123,16 @@ def _can_pin() -> bool:
     return False
 
 
-def _pinned(value: Any) -> Any:
-    if hasattr(value, "pin_memory"):
-        return value.pin_memory()
-    if type(value) is dict:
-        return {name: _pinned(each) for name, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_pinned, value))
-    return value
-
-
 class ArrowLoader:
     """Batches from the `arrow` folder of a prepared data set: each sample once an epoch, in equal counts by rank.
 
     A batch maps each column's name to a tensor, or to a list for text and bytes. `transform`, if given, runs in the
     workers and maps a batch's columns, as NumPy arrays and lists, to the batch. Each pass is the next epoch, unless
     `set_epoch` or `load_state_dict` has said otherwise; a peek, `next(iter(loader))`, uses up none. `rank`
-    and `world_size` default to torch.distributed's.
+    and `world_size` default to torch.distributed's. `path` may be an s3:// URI.
     """
+
+    _lends_bytes = False
 
     def __init__(
         self,
@@ -159,8 +153,6 @@ class ArrowLoader:
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = "fork" if sys.platform == "linux" else None,
     ) -> None:
-        if storage.is_remote(os.fspath(path)):
-            raise UsageError(f"{path} is remote, and ArrowLoader maps local files. Copy it to a disk, or mount it.")
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if world_size is None:
             world_size = torch.distributed.get_world_size() if distributed else 1
@@ -169,12 +161,12 @@ class ArrowLoader:
         are_whole = all(isinstance(each, Integral) for each in (batch_size, seed, rank, world_size))
         if not are_whole or batch_size < 1 or seed < 0 or not 0 <= rank < world_size:
             raise UsageError(f"{batch_size=}, {seed=}, {rank=} and {world_size=} do not describe a loader.")
-        store = Store(find_shards(Path(os.path.abspath(path))))
-        self._plan = {"samples": store.rows, "batch_size": batch_size, "world_size": world_size}
-        self._plan |= {"seed": seed, "shuffle": shuffle, "drop_last": drop_last}
+        store = _open(os.fspath(path), self._lends_bytes)
+        self._settings = Settings(store.rows, batch_size, world_size, seed, shuffle, drop_last)
+        self._rank, self._transform = rank, transform
         if prefetch_factor is None:
             prefetch_factor = _PREFETCH_FACTOR
-        self._batches = _Batches(store, self._plan | {"rank": rank, "prefetch_factor": prefetch_factor}, transform)
+        self._batches = _Batches(store, self._settings, rank, transform, prefetch_factor)
         self._pin = pin_memory and _can_pin()
         self._new_workers = partial(
             _Workers,
@@ -195,10 +187,11 @@ class ArrowLoader:
     @property
     def left_out(self) -> int:
         """How many samples each epoch leaves out, over all ranks, to keep their batch counts equal."""
-        return self._batches.left_out
+        samples, batch_size, world_size, *_, drop_last = self._settings
+        return samples - sum(rank_sizes(samples, world_size, batch_size, drop_last))
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return count_batches(self._settings, ())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A place that was restored within that epoch is kept."""
@@ -206,23 +199,22 @@ class ArrowLoader:
 
     def __iter__(self) -> Iterator[Any]:
         one, self._segments = self._progress.begin(), segments_of(self._batches.name)
+        epoch: Epoch = one.epoch, one.earlier
         if self._workers is None:
-            return self._deliver(one, self._batches)
+            return self._deliver(one, self._batches.share(epoch).columns, self._transform)
         workers = self._workers if self._persistent else self._new_workers()
-        workers.go_to((one.epoch, one.done))
-        return self._deliver(one, workers)
+        workers.go_to(epoch, one.done)
+        return self._deliver(one, partial(workers.batch, epoch), None)
 
-    def _deliver(self, one: Pass, batches: _Batches | _Workers) -> Iterator[Any]:
-        progress, count = self._progress, len(self)
+    def _deliver(self, one: Pass, make: Callable[[int], Any], transform: Any) -> Iterator[Any]:
+        progress, count, finish = self._progress, count_batches(self._settings, one.earlier), self._finish
         try:
             progress.check(one)
             progress.start(one)
             while one.done < count:
-                batch = batches[one.epoch, one.done]
-                if isinstance(batch, Mapping):
-                    batch = {name: as_tensor(values) for name, values in batch.items()}
+                batch = finish(transform(make(one.done)) if transform else make(one.done))
                 if self._pin:
-                    batch = _pinned(batch)
+                    batch = pin_all(batch)
                 progress.count_batch(one)
                 yield batch
                 progress.check(one)
@@ -230,18 +222,35 @@ class ArrowLoader:
         finally:
             one.is_open = False
 
+    def _finish(self, batch: Any) -> Any:
+        return {name: as_tensor(values) for name, values in batch.items()} if isinstance(batch, Mapping) else batch
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the loop was handed. It is the same on every rank."""
-        epoch, done = self._progress.place()
-        return {"epoch": epoch, "batches_done": done, **self._plan}
+        epoch, done, earlier = self._progress.place()
+        state = {"epoch": epoch, "batches_done": done, **self._settings._asdict()}
+        state |= {"from_s3": True} if self._batches.store.is_remote else {}
+        return state | ({"earlier": list(map(list, earlier))} if earlier else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if missing := [name for name in ("epoch", "batches_done", *self._plan) if name not in state]:
+        """With other ranks or another batch size, what is left of the state's epoch is divided anew."""
+        if missing := [name for name in ("epoch", "batches_done", *Settings._fields) if name not in state]:
             raise UsageError(f"the state has no {missing[0]!r}. Pass what ArrowLoader.state_dict() returned.")
-        for name, value in self._plan.items():
-            if state[name] != value:
+        for name, value in self._settings._asdict().items():
+            if state[name] != value and name not in _MAY_CHANGE:
                 raise UsageError(f"the state was saved with {name}={state[name]}, and this loader has {name}={value}.")
+        saved = self._settings._replace(world_size=int(state["world_size"]), batch_size=int(state["batch_size"]))
         epoch, done = int(state["epoch"]), int(state["batches_done"])
-        if epoch < 0 or not 0 <= done <= len(self):
-            raise UsageError(f"the state is at batch {done} of epoch {epoch}, and an epoch has {len(self)} batches.")
-        self._progress.restore(epoch, done)
+        earlier = tuple(Deal(*map(int, deal)) for deal in state.get("earlier", ()))
+        count = count_batches(saved, earlier)
+        if epoch < 0 or not 0 <= done <= count:
+            raise UsageError(f"the state is at batch {done} of epoch {epoch}, and an epoch has {count} batches.")
+        is_within = (done or earlier) and done < count
+        if is_within and state.get("from_s3", False) != self._batches.store.is_remote:
+            raise UsageError(
+                f"the state was saved within an epoch that was read from {'S3' if 'from_s3' in state else 'a disk'}, "
+                "where the order is another. Finish that epoch from there, or begin the next with set_epoch()."
+            )
+        if saved != self._settings and done:
+            earlier, done = (*earlier, Deal(saved.world_size, saved.batch_size, done)), 0
+        self._progress.restore(epoch, done, earlier)

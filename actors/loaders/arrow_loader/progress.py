@@ -8,14 +8,18 @@ import warnings
 from dataclasses import dataclass
 
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.loaders.arrow_loader.share import Deal
 
 MOST_PEEKS = 8  # more in a row are a loop that trains on them
+
+Place = tuple[int, int, tuple[Deal, ...]]  # the epoch, how many of its batches are done, and its earlier deals
 
 
 @dataclass(eq=False)
 class Pass:
     epoch: int
     done: int
+    earlier: tuple[Deal, ...]  # how its epoch was divided before it was restored on these ranks
     began: int  # times are ticks of the Progress's clock
     moved: int = 0
     is_open: bool = True
@@ -26,7 +30,7 @@ class Progress:
         self._shuffle, self._ranks = shuffle, ranks
         self._clock = self._chosen_at = self._restored_at = 0
         self._next_epoch = 0
-        self._restored: dict[int, int] = {}  # batches done, by epoch, until a loop takes them up
+        self._restored: dict[int, tuple[int, tuple[Deal, ...]]] = {}  # the place, by epoch, until a loop takes them up
         self._loop: Pass | None = None  # of the passes that are no peeks, the one that moved last
         self._others: list[Pass] = []  # the loops that it interrupted
         self._peek: Pass | None = None  # since the loop last moved
@@ -36,20 +40,22 @@ class Progress:
         self._clock += 1
         return self._clock
 
-    def _next_place(self) -> tuple[int, int]:
-        return self._next_epoch, self._restored.get(self._next_epoch, 0)
+    def _next_place(self) -> Place:
+        return self._next_epoch, *self._restored.get(self._next_epoch, (0, ()))
 
     def choose(self, epoch: int) -> None:
         self._next_epoch, self._chosen_at = epoch, self._tick()
         self._others, self._peek, self._peeks = [], None, 0
 
-    def restore(self, epoch: int, done: int) -> None:
+    def restore(self, epoch: int, done: int, earlier: tuple[Deal, ...]) -> None:
         self.choose(epoch)
-        self._restored, self._restored_at, self._loop = {epoch: done}, self._clock, None
+        self._restored, self._restored_at, self._loop = {epoch: (done, earlier)}, self._clock, None
 
     def begin(self) -> Pass:
         if self._shuffle and self._peeks >= MOST_PEEKS:
-            if self._ranks > 1 or self._next_place()[1]:  # moving on might leave the other ranks, or lose the place
+            if self._ranks > 1 or any(
+                self._next_place()[1:]
+            ):  # moving on might leave the other ranks, or lose the place
                 raise UsageError(
                     f"next(iter(loader)) has given the same batch {MOST_PEEKS} times. "
                     "Keep one iterator and call next() on that, or call set_epoch() before each pass."
@@ -75,7 +81,9 @@ class Progress:
 
     def count_batch(self, one: Pass) -> None:
         one.done += 1
-        if one.moved:
+        if one is self._loop and not self._peek and not self._restored:
+            self._clock = one.moved = self._clock + 1
+        elif one.moved:
             self._follow(one)
             self._restored = {}
         else:
@@ -89,7 +97,7 @@ class Progress:
         if one.moved:
             self._restored = {}
         self._follow(one)
-        one.epoch, one.done, one.is_open = one.epoch + 1, 0, False
+        one.epoch, one.done, one.earlier, one.is_open = one.epoch + 1, 0, (), False
 
     def _follow(self, one: Pass) -> None:
         if one is not self._loop:
@@ -99,8 +107,7 @@ class Progress:
                 self._next_epoch = max(self._next_epoch, one.epoch + 1)
         one.moved, self._peek, self._peeks = self._tick(), None, 0
 
-    def place(self) -> tuple[int, int]:
-        """The epoch, and how many of its batches are done."""
+    def place(self) -> Place:
         loop, peek = self._loop, self._peek
         if loop and any(other.is_open and (other.moved > loop.began or not loop.is_open) for other in self._others):
             raise UsageError(
@@ -111,7 +118,7 @@ class Progress:
             is_latest = loop.moved > self._chosen_at
             peek_is_open = peek is not None and peek.is_open
             if (loop.is_open and (is_latest or not peek_is_open)) or (is_latest and loop.done and not peek_is_open):
-                return loop.epoch, loop.done
+                return loop.epoch, loop.done, loop.earlier
         if not peek:
             return self._next_place()
         if not peek.is_open:
@@ -120,4 +127,4 @@ class Progress:
                 "call state_dict() before it, or set_epoch() after it.",
                 stacklevel=3,
             )
-        return peek.epoch, peek.done
+        return peek.epoch, peek.done, peek.earlier

@@ -8,8 +8,10 @@ from feedbench.helpers import worker_settings
 
 def make(ctx: LoaderContext) -> Any:
     class Finished(ArrowLoader):
-        def __iter__(self) -> Any:
-            return map(ctx.pipeline.tensors, super().__iter__())
+        _lends_bytes = ctx.pipeline.takes_views
+
+        def _finish(self, batch: Any) -> Any:
+            return ctx.pipeline.tensors(batch)
 
     return Finished(
         ctx.path("arrow"),

@@ -12,7 +12,7 @@ def make(ctx: LoaderContext) -> Any:
     path, kind = ctx.path("mds"), StreamingDataset
     place = {"local": path}
     # It unpacks shards in `local`, and a cache limit evicts files from there, so for those that is a private copy.
-    if is_remote(path) or getattr(ctx.data, "compressed", False):
+    if is_remote(path) or ctx.data.is_compressed:
         place = {"remote": path, "local": f"{ctx.scratch}/mds", "cache_limit": ctx.options["cache_limit"]}
     elif ctx.options["skip_local_lock"]:
         kind = for_streaming.without_local_lock(StreamingDataset)

@@ -15,7 +15,7 @@ from ray.data import DataContext, ExecutionResources, FileShuffleConfig
 from ray.data.collate_fn import NumpyBatchCollateFn
 
 from feedbench import LoaderContext, declare
-from feedbench.helpers import columns_of, for_ray, is_remote, numbering, s3_access
+from feedbench.helpers import columns_of, for_ray, is_remote, keys_for_other_processes, numbering, s3_access
 
 _BLOCK_BYTES = 16 << 20
 _TASK_BYTES = 64 << 20  # a core idles between two tasks, so they are few, and as many for each core
@@ -39,8 +39,8 @@ def _filesystem(shard: str) -> Any:
     """Left to itself, Arrow asks Amazon for the bucket's region even where the store is another."""
     if not is_remote(shard):
         return None
-    access = s3_access(shard)
-    return S3FileSystem(anonymous=access.anonymous, region=access.region, endpoint_override=access.endpoint)
+    access, keys = s3_access(shard), keys_for_other_processes(shard)
+    return S3FileSystem(anonymous=access.anonymous, region=access.region, endpoint_override=access.endpoint, **keys)
 
 
 class _Pinning(NumpyBatchCollateFn):

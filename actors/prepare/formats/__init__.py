@@ -6,6 +6,8 @@ from feedbench.actors.prepare.formats.columnar import ArrowWriter, ParquetWriter
 from feedbench.actors.prepare.formats.files import FilesWriter
 from feedbench.actors.prepare.formats.lit import LitDataWriter
 from feedbench.actors.prepare.formats.mds import MdsWriter
+from feedbench.actors.prepare.formats.memmap import MemmapWriter
+from feedbench.actors.prepare.formats.records import RecordsWriter
 from feedbench.actors.prepare.formats.tar import TarWriter
 
 WRITERS: dict[Format, type[Writer]] = {
@@ -15,4 +17,6 @@ WRITERS: dict[Format, type[Writer]] = {
     "litdata": LitDataWriter,
     "arrow": ArrowWriter,
     "files": FilesWriter,
+    "memmap": MemmapWriter,
+    "array_record": RecordsWriter,
 }

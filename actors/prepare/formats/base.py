@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+import zstandard
 
 from feedbench.actors.prepare.arrays import to_numbers
 
@@ -17,13 +18,28 @@ _MOST_BUFFERS = 1024  # that one writev() takes
 class Writer(ABC):
     """Writes one shard."""
 
-    def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1) -> None:
+    joined_as: str | None = None  # the one file that the shards' files become, end to end
+
+    def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1, compresses: bool = False) -> None:
         self.folder, self.shard, self.samples, self.shards = folder, shard, samples, shards
+        self.compresses = compresses
         self.files: list[Path] = []
+        self.begin()
+
+    def begin(self) -> None:  # noqa: B027 - most have nothing to do before their first batch
+        pass
 
     def new_file(self, name: str) -> Path:
         """Where to write one of the shard's files."""
         self.files.append(self.folder / name)
+        return self.files[-1]
+
+    def compress_last_file(self, name: str) -> Path:
+        """Replaces it with one zstd frame that states its size, as the formats' readers need."""
+        plain = self.files.pop()
+        with plain.open("rb") as source, self.new_file(name).open("wb") as target:
+            zstandard.ZstdCompressor().copy_stream(source, target, size=plain.stat().st_size)
+        plain.unlink()
         return self.files[-1]
 
     @abstractmethod

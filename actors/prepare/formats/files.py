@@ -1,6 +1,5 @@
 """Plain image files, a folder of them for each shard, and beside it a list of its samples."""
 
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -10,10 +9,9 @@ from feedbench.actors.prepare.formats.base import Writer
 
 
 class FilesWriter(Writer):
-    def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1) -> None:
-        super().__init__(folder, shard, samples, shards)
+    def begin(self) -> None:
         self._rows: list[dict[str, Any]] = []
-        (folder / f"{shard:06d}").mkdir(exist_ok=True)
+        (self.folder / f"{self.shard:06d}").mkdir(exist_ok=True)
 
     def write(self, batch: pa.RecordBatch) -> None:
         for row in batch.to_pylist():

@@ -52,8 +52,7 @@ def _write_columns(path: Path, table: pa.Table) -> int:
 class LitDataWriter(Writer):
     """A chunk begins with its number of samples, so its batches are held until that is known."""
 
-    def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1) -> None:
-        super().__init__(folder, shard, samples, shards)
+    def begin(self) -> None:
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = 0
         self._index: dict[str, Any] = {"chunks": []}
@@ -68,8 +67,10 @@ class LitDataWriter(Writer):
         chunks = self._index["chunks"]
         path, table = self.new_file(f"chunk-{self.shard}-{len(chunks)}.bin"), pa.Table.from_batches(self._held)
         size = (_write_rows if "tokens" in table.schema.names else _write_columns)(path, table)
+        if self.compresses:
+            path = self.compress_last_file(f"{path.stem}.zstd.bin")
         chunks.append({"chunk_bytes": size, "chunk_size": len(table), "dim": None, "filename": path.name})
-        self._index["config"] = _config(table.schema)
+        self._index["config"] = _config(table.schema) | ({"compression": "zstd"} if self.compresses else {})
         self._held, self._held_bytes = [], 0
 
     def close(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class MdsWriter(Writer):
             "column_encodings": encodings,
             "column_names": names,
             "column_sizes": sizes,
-            "compression": None,
+            "compression": "zstd" if self.compresses else None,
             "format": "mds",
             "hashes": [],
             "size_limit": None,
@@ -49,7 +49,11 @@ class MdsWriter(Writer):
     def close(self) -> dict[str, Any]:
         assert self._layout
         raw = {"basename": self._file.name, "bytes": self._file.close(), "hashes": {}}
-        return {**self._layout, "raw_data": raw, "samples": self.samples, "zip_data": None}
+        zipped = None
+        if self.compresses:
+            path = self.compress_last_file(f"{self._file.name}.zstd")
+            zipped = {"basename": path.name, "bytes": path.stat().st_size, "hashes": {}}
+        return {**self._layout, "raw_data": raw, "samples": self.samples, "zip_data": zipped}
 
     @staticmethod
     def index(shards: list[Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import io
 import tarfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,9 +45,8 @@ def _as_text(numbers: pa.Array) -> pa.Array:
 
 
 class TarWriter(Writer):
-    def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1) -> None:
-        super().__init__(folder, shard, samples, shards)
-        self._file = self.new_file(f"shard-{shard:06d}.tar").open("wb", buffering=0)
+    def begin(self) -> None:
+        self._file = self.new_file(f"shard-{self.shard:06d}.tar").open("wb", buffering=0)
 
     def write(self, batch: pa.RecordBatch) -> None:
         ids = to_numbers(batch["id"])
@@ -64,3 +62,5 @@ class TarWriter(Writer):
     def close(self) -> None:
         with self._file:
             write_interleaved(self._file, [[bytes(2 * _BLOCK)]])
+        if self.compresses:
+            self.compress_last_file(f"shard-{self.shard:06d}.tar.zst")

@@ -7,6 +7,7 @@ from typing import Any
 
 from feedbench.actors.contracts import storage
 from feedbench.analysis.report import commands, table
+from feedbench.analysis.report.advice import data_in_words
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.ranking import is_sound
@@ -31,7 +32,7 @@ def _charted(results: Results) -> list[dict[str, Any]]:
     return [
         {
             "name": result.cell.name,
-            "view": f"{result.cell.dataset}, {count(result.cell.ranks, 'rank')}"
+            "view": f"{data_in_words(result.cell)}, {count(result.cell.ranks, 'rank')}"
             + (f", {result.typical.hardware}" if len(kinds) > 1 else ""),
             "loader": printable(result.cell.loader + (" (ours)" if result.is_ours else "")),
             "options": printable(" ".join(results.varied_options(result))),

@@ -1,0 +1,8 @@
+from dataclasses import dataclass
+
+from feedbench.actors.contracts.manifest import Prepared
+
+
+@dataclass
+class LayoutSample:
+    data: Prepared
