@@ -8,21 +8,27 @@ from typing import Any
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.record import RunRecord, script_name
 from feedbench.actors.contracts.script import is_script
-from feedbench.analysis.report import script_lines
+from feedbench.analysis.report import layouts, script_lines
 from feedbench.analysis.report.advice import Advice, Answer, subject_of
 from feedbench.analysis.report.export import frame
 from feedbench.analysis.stats.cells import CellResult, cell_results, never_run
 from feedbench.analysis.stats.choice import Contest, contests, mark_other_work
+from feedbench.analysis.stats.diagnosis import is_fed
+from feedbench.analysis.stats.layouts import LayoutContest, layout_contests, not_compared
 from feedbench.analysis.stats.ranking import is_below, is_ranked, rank, weigh_by_tokens
 from feedbench.analysis.stats.script_changes import script_changes
 from feedbench.analysis.stats.trials import TrialSummary
 from feedbench.analysis.stats.unfinished import missing_trials
 from feedbench.analysis.text import listed
 
+_BUSY_STORE_PCT = 10
+
 
 def shuffle_floor(run: RunRecord, dataset: str) -> float:
     """Data in random order needs only a new order in each epoch. The built-in sample's are independent draws."""
     data = run.datasets.get(dataset)
+    if data and data.sample_of:  # the whole will be stored as that one is
+        return shuffle_floor(run, data.sample_of)
     is_random = run.job.get("stored_shuffled") or (data and (data.built_in_sample or data.shuffled))
     return 0 if is_random or not run.job["shuffle"] else run.job["min_shuffle_score"]
 
@@ -63,7 +69,10 @@ class Results:
         self.never_run = [never_run(cell) for cell in run.cells if cell.name not in tried and run.command != "tune"]
         with_hardware = len({contest.cells[0].typical.hardware for contest in found}) > 1
         found.sort(key=lambda contest: contest.batch_size is not None)
+        self.layouts = layout_contests(run, found)
+        found = [contest for contest in found if contest.cells[0].cell.dataset not in self.samples_of_tune]
         self.advice = [self._advice(contest, with_hardware) for contest in found]
+        self.advice += map(self._advice_on_layouts, self.layouts)
 
     @property
     def cells(self) -> list[dict[str, Any]]:
@@ -77,6 +86,12 @@ class Results:
                 of_cells[text][result.cell.loader] = None
         notes += [f"{', '.join(loaders)}: {text}" for text, loaders in of_cells.items()]
         timed = [result for result in self.results if result.rates]
+        notes += [*not_compared(self.run), *self._untried_layouts()]
+        if (busiest := max((result.figures["store_cpu_pct"] or 0 for result in timed), default=0)) > _BUSY_STORE_PCT:
+            notes.append(
+                f"The imitated store took up to {busiest:.0f}% of the cores. No loader is charged with that, but it "
+                "may have slowed the fastest."
+            )
         if by_tokens := dict.fromkeys(result.cell.dataset for result in timed if result.tokens_each):
             notes.append(
                 f"The batches of {listed(by_tokens)} data differ in padding or length, so they are ranked by "
@@ -97,18 +112,42 @@ class Results:
                 notes.append(
                     f"--cache cold had no effect on {listed(untouched)}: it was not seen to read its files from a disk."
                 )
-        elif cold := dict.fromkeys(r.cell.loader for r in timed if r.typical.cache == "cold"):
-            notes.append(f"The data of {listed(cold)} does not fit in memory, so no trial found it cached by another.")
+        else:
+            cold = [result.cell for result in timed if result.typical.cache == "cold"]
+            parts = {name for name, info in self.run.datasets.items() if info.full_samples}
+            if whole := dict.fromkeys(cell.loader for cell in cold if cell.dataset not in parts):
+                notes.append(
+                    f"The data of {listed(whole)} does not fit in memory, so no trial found it cached by another."
+                )
+            if names := dict.fromkeys(cell.dataset for cell in cold if cell.dataset in parts):
+                notes.append(
+                    f"At its full size, {listed(names)} would not fit in memory, so its sample was read from a cold "
+                    "cache. See --cache."
+                )
         warm = [r.figures["resident_fraction"] for r in timed if r.typical.cache == "warm"]
         if (least := min((s for s in warm if s is not None), default=1)) < 0.9 and self.run.job.get("cache") != "cold":
             notes.append(f"The cache was not wholly warm: as little as {least:.0%} of the data was in memory.")
         return notes
+
+    def _untried_layouts(self) -> list[str]:
+        tried = {entry.name for contest in self.layouts for entry in contest.entries}
+        by_cause = defaultdict(list)
+        for name in sorted(self.samples_of_tune - tried):
+            of_base = [each for each in self.results if each.cell.dataset == self.run.datasets[name].sample_of]
+            if any(each.cell.dataset == name for each in self.results):
+                by_cause["no loader passed on it and on the data as it is"].append(name)
+            elif any(is_fed(each.figures) for each in of_base):
+                by_cause["the device is fed as it is"].append(name)
+            else:
+                by_cause["the run ended first. See --time-budget"].append(name)
+        return [f"There is no figure for the layout {listed(names)}: {cause}." for cause, names in by_cause.items()]
 
     def as_json(self) -> dict[str, Any]:
         return {
             "run": self.folder,
             "cells": self.cells,
             "recommendations": [vars(advice) for advice in self.advice],
+            "layouts": [entry for contest in self.layouts for entry in layouts.as_json(contest)],
             "datasets": {name: info.model_dump() for name, info in self.run.datasets.items()},
             "notes": self.notes,
             "missing": [vars(missing) for missing in self.missing],
@@ -129,6 +168,12 @@ class Results:
 
     def label(self, result: CellResult) -> str:
         return " ".join([result.cell.loader + (" (ours)" if result.is_ours else ""), *self.varied_options(result)])
+
+    def _advice_on_layouts(self, contest: LayoutContest) -> Advice:
+        best = contest.chosen.best
+        best.recommended = True
+        script = storage.read(best.script).decode() if self.run.command == "tune" and best.script else None
+        return replace(layouts.advice(contest, self.label), script=script)
 
     def _advice(self, contest: Contest, with_hardware: bool) -> Advice:
         cell = contest.cells[0].cell

@@ -1,6 +1,8 @@
 """Where the driver talks to its user: progress and notes on stderr, so that stdout holds only the answer."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -30,6 +32,15 @@ def say(message: str, style: str | None = None) -> None:
 
 def note(message: str) -> None:
     say(f"note: {message}", "yellow")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    before, console.quiet = console.quiet, True
+    try:
+        yield
+    finally:
+        console.quiet = before
 
 
 def progress_bar(with_eta: bool = False) -> Progress:

@@ -15,7 +15,7 @@ from feedbench.analysis.stats.choice import CLOSE_ENOUGH, Contest, best_other_th
 from feedbench.analysis.stats.diagnosis import FED_STALL_PCT
 from feedbench.analysis.stats.gains import gains
 from feedbench.analysis.stats.ranking import is_below, is_sound
-from feedbench.analysis.text import count, duration, listed
+from feedbench.analysis.text import count, duration, fidelity_in_words, listed
 
 _WORTH_CONVERTING = 1.05
 _MORE_REPEATS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
@@ -36,6 +36,8 @@ class Advice:
     tune_command: str | None = None  # from `watch`
     lines: str | None = None  # to change in a script, from `tune --script`
     changes: list[dict[str, Any]] | None = None  # and each one's gain
+    dataset: str | None = None  # in the answer on layouts
+    prepare_command: str | None = None  # of a layout that `tune` tried on a sample
 
 
 def data_in_words(cell: Cell) -> str:
@@ -102,6 +104,8 @@ class Answer:
         else:
             yield from self._doubts(winner)
             yield self._use(winner)
+            if (info := self._run.datasets.get(winner.cell.dataset)) and info.loss:
+                yield f"The layout {winner.cell.dataset} is {fidelity_in_words(info.loss)}"
             yield from self._against_the_rest(winner)
             yield from self._switching(winner)
         yield from self._below_the_floor()

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from feedbench.actors.contracts.imitation import NOT_IMITATED
 from feedbench.actors.contracts.job import Job
 from feedbench.actors.contracts.names import OWN_DATA
 from feedbench.actors.contracts.script import is_script
@@ -34,8 +35,13 @@ def run_again(command: str, job: dict[str, Any], folder: str) -> str:
 def audit_of(cell: Cell, job: dict[str, Any], folder: str) -> str:
     shape: dict[str, Any] = {"batch_size": cell.batch_size, "num_workers": cell.num_workers, "ranks": cell.ranks}
     shape |= {"dataset": None if cell.dataset == OWN_DATA else cell.dataset}
+    shape |= {"imitate_storage": cell.storage or NOT_IMITATED} if job.get("imitate_storage") else {}
     if not job["options"]:
-        which = {"script": job["script"], "dataset": None} if is_script(cell.loader) else {"loader": cell.loader}
+        which = (
+            {"script": job["script"], "dataset": None, "imitate_storage": None}
+            if is_script(cell.loader)
+            else {"loader": cell.loader}
+        )
         return _with_flags("audit", {name: job.get(name) for name in _OF_DELIVERY} | shape | which)
     once = {"repeats": 1} if job.get("repeats") else {}
     return run_again("audit", job, folder) + _with_flags("audit", shape | once).removeprefix("feedbench audit")

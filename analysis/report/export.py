@@ -59,6 +59,7 @@ def epoch_files(result: CellResult) -> tuple[str, Iterator[dict[str, Any]]]:
             "num_workers": cell.num_workers,
             "ranks": cell.ranks,
             "options": cell.options,
+            **({"imitated_storage": cell.storage} if cell.storage else {}),
             "epoch": number,
             "step": trial.step,
             "model": trial.model,

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from feedbench.analysis.audit.findings import as_warnings
 from feedbench.analysis.health.check import Check
+from feedbench.analysis.report import layouts
 from feedbench.analysis.report.advice import data_in_words
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.cells import CellResult
@@ -30,7 +31,7 @@ STYLES = {
     "unchecked": "dim",
     "skip": "dim",
 }
-WORDS = ("#", "loader", "data", "bound by", "audit", "")  # the other columns hold numbers
+WORDS = ("#", "loader", "data", "bound by", "audit", "layout", "")  # the other columns hold numbers
 _WIDTH = 80
 _NAMING = ("loader", "batch", "w")
 _OF_TOKENS = ("tokens/s", "padding")
@@ -213,6 +214,15 @@ def tables(results: Results) -> Iterator[RenderableType]:
             yield _drawn(timed, {name: shown[name] for name in (*_NAMING, *some)}, lambda _: "-")
 
 
+def layout_tables(results: Results) -> Iterator[RenderableType]:
+    for contest in results.layouts:
+        rows = layouts.rows(contest, results.label)
+        drawn = _blank_table({name: "left" if name in WORDS else "right" for name in rows[0]})
+        for row in rows:
+            drawn.add_row(*map(_text, row.values()), style="bold" if row["layout"].endswith("*") else None)
+        yield from (_text(f"\n{layouts.subject_of(contest)}", "bold"), drawn)
+
+
 def problems(results: Results) -> dict[tuple[str, str, str], list[str]]:
     """The names of the cells with each severity, kind and message, the worst first."""
     said: dict[tuple[str, str, str], list[str]] = {}
@@ -253,6 +263,8 @@ def small_print(results: Results) -> list[str]:
     lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in rows)]
     if any(verdict(result) == "partial" for result in rows):
         lines.append("partial: the audit found nothing, but saw no whole epoch")
+    if results.layouts:
+        lines.append("payback: the epochs after which a layout has saved the time that it takes to prepare")
     lines += [f"mixture of {result.cell.name}: {_mixture(result)}" for result in rows if result.sources]
     if results.run.command == "audit":
         lines += skipped_checks(results)
@@ -281,6 +293,7 @@ def remarks(results: Results) -> Iterator[RenderableType]:
         yield _indented(message, 6)
     if lines := small_print(results):
         yield _text("\n" + "\n".join(lines), "dim")
+    outdone = {entry.best.cell.name for contest in results.layouts for entry in contest.entries}
     for advice in results.advice:
         yield _text(f"\n{advice.subject}", "bold")
         text, command = advice.text, f" `{advice.audit_command}`"
@@ -289,10 +302,12 @@ def remarks(results: Results) -> Iterator[RenderableType]:
             yield Text(printable(f"    {advice.audit_command}"), no_wrap=True)
         if advice.diagnosis and advice.overall:
             yield _indented(advice.diagnosis, 2)
+        if advice.prepare_command:
+            yield Text(printable(f"  To prepare it: {advice.prepare_command}"), no_wrap=True)
         scripts = [each.script for each in results.results if each.cell.name == advice.cell and each.script]
         if scripts and advice.overall:
             yield Text(printable(f"  Its script: {scripts[0]}"), no_wrap=True)
-        if advice.script:
+        if advice.script and (advice.dataset or advice.cell not in outdone):
             yield Text(f"\n```python\n{printable(advice.script)}```", no_wrap=True)
         if advice.lines:
             yield Text(f"\n```python\n{printable(advice.lines)}\n```", no_wrap=True)

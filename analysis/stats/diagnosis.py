@@ -145,6 +145,10 @@ def _shares(evidence: Evidence, is_built_in: bool) -> dict[str, float]:
     return {name: seconds / (sum(parts.values()) or 1) for name, seconds in parts.items()}
 
 
+def is_fed(figures: Mapping[str, float | None]) -> bool:
+    return (figures.get("accelerator_util_pct") or 0) >= 100 - FED_STALL_PCT
+
+
 def diagnose(
     repeats: list[Evidence],
     figures: Mapping[str, float | None],

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedbench.actors.contracts.trial import Cell
-from feedbench.analysis.stats.diagnosis import FED_STALL_PCT
+from feedbench.analysis.stats.diagnosis import is_fed
 from feedbench.analysis.stats.ranking import is_below, is_sound
 from feedbench.analysis.stats.tokens import tokens_in_a_sample
 from feedbench.analysis.stats.trials import TrialSummary
@@ -96,14 +96,10 @@ def search(
 
     ranked = [int(number) for number in np.argsort(-mean, kind="stable") if number in looks and passes(looks[number])]
     finalists = ranked[:_FINALISTS]
-    if fed := [n for n in ranked if _is_fed(looks[n].figures) and mean[n] > mean[ranked[0]] - 2 * _NOISE]:
+    if fed := [n for n in ranked if is_fed(looks[n].figures) and mean[n] > mean[ranked[0]] - 2 * _NOISE]:
         finalists = list(dict.fromkeys([*finalists, min(fed, key=lambda number: cells[number].num_workers)]))
     return [cells[number] for number in finalists]
 
 
 def _speed(trial: TrialSummary) -> float:
     return (trial.rate or 1) * (tokens_in_a_sample(trial.figures) or 1)
-
-
-def _is_fed(figures: dict[str, float | None]) -> bool:
-    return (figures["accelerator_util_pct"] or 0) >= 100 - FED_STALL_PCT

@@ -93,7 +93,9 @@ def _of_results(results: Results) -> Answer:
     where = Text(printable(f"\nRecord and {REPORT_FILE}: {results.folder}"), "dim", no_wrap=True)
     if isinstance(results, WatchResults):
         return Answer([*watched.shown(results), where], results.as_json())
-    return Answer([*table.tables(results), *table.remarks(results), where], results.as_json())
+    return Answer(
+        [*table.tables(results), *table.layout_tables(results), *table.remarks(results), where], results.as_json()
+    )
 
 
 def _watch(arguments: dict[str, Any], give: Callable[[Answer], None], as_json: bool) -> int:

@@ -170,7 +170,8 @@ class Grid:
                     self._require_readable(loader, self._data[dataset], imitated)
                     found.append((dataset, loader, imitated))
             except UsageError as error:
-                refusals[loader, str(error)] = None
+                if dataset not in self._samples_of_tune:
+                    refusals[loader, str(error)] = None
         for loader, cause in refusals:
             if self._job.loader and not any(loader == each[1] for each in found):
                 raise UsageError(cause)

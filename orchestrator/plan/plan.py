@@ -89,13 +89,23 @@ class Plan:
         self._for_ranks = {name: data and data.for_ranks() for name, data in self.data.items()}
         nodes = 1 if self.is_audit else min(capacity.nodes_for(cell.ranks) for cell in self.cells)
         self.at_once = 1 if self.is_audit else max(capacity.most_nodes // nodes, 1)
-        self.pace = pace(job, self.cells, self._samples, self.at_once, command == "tune")
+        self.pace = pace(
+            job,
+            [cell for cell in self.cells if cell.dataset not in self.layouts],
+            self._samples,
+            self.at_once,
+            command == "tune",
+        )
         for cell in self.cells:
-            if copied := self._shards_to_copy(cell):
+            if cell.dataset not in self.layouts and (copied := self._shards_to_copy(cell)):
                 self.note(
                     f"{cell.loader} copies all the data before its first batch, so it is timed on the first "
                     f"{count(copied, 'shard')} of {cell.dataset}, and its copy and its epoch are projected from those."
                 )
+
+    def again(self, layouts: dict[str, LayoutSample] | None = None) -> "Plan":
+        """Once data has been prepared for it."""
+        return Plan(self.job, self.command, self.capacity, self.own_samples, self.script_loader, self.in_place, layouts)
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -103,7 +113,9 @@ class Plan:
 
     def _tell_of_the_data(self) -> None:
         if self.in_place:
-            self.sharding = in_place.sharding_of(self.in_place, self.cells)
+            self.sharding = in_place.sharding_of(
+                self.in_place, [cell for cell in self.cells if cell.dataset not in self.layouts]
+            )
             self.notes[:0] = in_place.notes_on(self.in_place, self.job, self.sharding)
         for setting in dict.fromkeys(filter(None, (cell.storage for cell in self.cells))):
             self.note(
@@ -210,6 +222,10 @@ class Plan:
                     f"the model {model} does not take {name} data. Use {kind.model}, or leave --model out."
                 )
         return None
+
+    @property
+    def has_users_model(self) -> bool:
+        return bool(self._user_model and self.step.has_model)
 
     def model(self, dataset: str, on_gpu: bool) -> Reference | None:
         if not self.step.has_model:
@@ -334,7 +350,7 @@ class Plan:
 
     def on_shared_transform(self, cell: Cell, repeat: int, on_gpu: bool) -> TrialSpec | None:
         """None where the user's model would not take its batches."""
-        if not self.transform or self.collate or (self._user_model and self.step.has_model):
+        if not self.transform or self.collate or self.has_users_model:
             return None
         changes = {"probe": "shared", "transform": None, "needs_real_batch": False, "profile": False, "diagnose": False}
         return self.spec(cell, repeat, on_gpu).model_copy(update=changes)

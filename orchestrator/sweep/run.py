@@ -10,6 +10,7 @@ from typing import Any
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Command, Job
+from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.record import (
     DatasetInfo,
     Hardware,
@@ -36,6 +37,7 @@ from feedbench.orchestrator.plan.plan import Plan
 from feedbench.orchestrator.prepare.driver import prepare
 from feedbench.orchestrator.sweep import own_data, run_folder
 from feedbench.orchestrator.sweep.data_guard import DataGuard
+from feedbench.orchestrator.sweep.layout_samples import LayoutSamples, worth_other_layouts
 from feedbench.orchestrator.sweep.local_ranks import LocalRanks, local_ranks
 from feedbench.orchestrator.sweep.resuming import run_to_resume, variables_to_resume
 from feedbench.orchestrator.sweep.schedule import Scheduler
@@ -90,6 +92,7 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
         if _lacks_sample(plan) or (command == "audit" and plan.needs_ray()):
             stack.enter_context(connection.connect())
             plan = _with_sample(plan)
+        plan = _with_layouts(plan, stack, began)
         run = Run(plan, output_dir, earlier, DataGuard(plan, stack), resume_command)
         if plan.is_audit and run.left():
             with for_ranks:
@@ -123,7 +126,18 @@ def _with_sample(plan: Plan) -> Plan:
         made = data.manifest.settings if (data := plan.data[name]) else {}
         settings["modality"] = data.manifest.modality if data else name
         prepare(PrepareJob.build(made | settings), use_sample=True)
-    return Plan(plan.job, plan.command, plan.capacity, plan.own_samples, plan.script_loader, plan.in_place)
+    return plan.again()
+
+
+def _with_layouts(plan: Plan, stack: ExitStack, began: float) -> Plan:
+    if not (names := worth_other_layouts(plan)):
+        return plan
+    samples = LayoutSamples(plan, stack, began)
+    stack.enter_context(connection.connect())
+    plan = plan.again({own: sample for name in names for own, sample in samples.of(name)})
+    for message in samples.notes:
+        plan.note(message)
+    return plan
 
 
 class Run:
@@ -192,10 +206,7 @@ class Run:
                 job_digest=plan.digest(),
                 versions=versions(),
                 hardware=hardware,
-                datasets={
-                    name: DatasetInfo.of(data, asdict(plan.sharding) if plan.sharding else None)
-                    for name, data in prepared.items()
-                },
+                datasets={name: self._described(name, data) for name, data in prepared.items()},
                 cells=plan.cells,
                 repeats=plan.job.repeats or 1,
                 notes=list(map(redact, plan.notes)),
@@ -204,6 +215,19 @@ class Run:
                 resume_variables=variables_to_resume(),
             )
             run_folder.save_run(self.folder, self.record)
+
+    def _described(self, name: str, data: Prepared) -> DatasetInfo:
+        info = DatasetInfo.of(data, asdict(self.plan.sharding) if self.plan.sharding else None)
+        if sample := self.plan.layouts.get(name):
+            return info.model_copy(update={"sample_of": sample.of, "prepare_command": redact(sample.command)})
+        return info
+
+    def _script(self, cell: Cell) -> str:
+        """That of a layout's sample reads the whole, once that is prepared."""
+        spec = self.plan.spec(cell, 0, self.on_gpu)
+        if sample := self.plan.layouts.get(cell.dataset):
+            spec = spec.model_copy(update={"data": sample.data.model_copy(update={"folder": sample.folder})})
+        return script(spec)
 
     def audit(self, ranks: LocalRanks) -> None:
         self._open([])
@@ -276,7 +300,7 @@ class Run:
         self.trials.append(trial)
         if trial.cell.loader in BUILT_IN and (name := script_name(trial.cell)) not in self._files:
             with suppress(OSError, UsageError):  # the trial's record has met the same fault, and says so
-                storage.write(f"{self.folder}/{name}", script(self.plan.spec(trial.cell, 0, self.on_gpu)))
+                storage.write(f"{self.folder}/{name}", self._script(trial.cell))
                 self._files.add(name)
         if cause := self._guard.replaced(trial.cell.dataset):
             self.stopped, trial = True, self._excuse(trial, cause)

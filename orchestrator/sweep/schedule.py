@@ -14,7 +14,9 @@ from feedbench.analysis.results import shuffle_floor, standings
 from feedbench.analysis.stats import race
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.choice import Contest
+from feedbench.analysis.stats.diagnosis import is_fed
 from feedbench.analysis.stats.gains import to_try_on_shared_transform
+from feedbench.analysis.stats.layouts import layout_contests
 from feedbench.analysis.stats.script_changes import LEAST_REPEATS, script_changes
 from feedbench.analysis.stats.search import search
 from feedbench.analysis.stats.trials import TrialSummary
@@ -26,8 +28,9 @@ Schedule = Generator[list[TrialSpec], list[TrialSummary], None]
 
 _CLOSING_SECONDS = 4  # for the report, and for Ray to stop
 _BETWEEN_TRIALS_SECONDS = 0.3
-_SEARCH_SHARE, _PROBES_SHARE = 0.6, 0.25  # of the budget, at most
+_SEARCH_SHARE, _LAYOUTS_SHARE, _PROBES_SHARE = 0.6, 0.8, 0.25  # of the budget, at most
 _SHARED_TRANSFORM_REPEATS = 2
+_LOADERS_KEPT = 2  # from one layout to the next
 
 
 class Scheduler:
@@ -64,21 +67,68 @@ class Scheduler:
         def space(cell: Cell) -> tuple[tuple[str, str], int]:
             return cell.data, cell.ranks
 
-        spaces = [list(cells) for _, cells in groupby(sorted(self._plan.cells, key=space), space)]
-        for number, cells in enumerate(spaces, 1):
+        own = [cell for cell in self._plan.cells if cell.dataset not in self._plan.layouts]
+        spaces = [list(cells) for _, cells in groupby(sorted(own, key=space), space)]
+        whole = _SEARCH_SHARE / (2 if self._run.script else 1)
+        for number, cells in enumerate(spaces):
+            layouts = [name for name, sample in self._plan.layouts.items() if sample.of == cells[0].dataset]
+            yield from self._search_among(cells, whole * (number + 1 / (1 + bool(layouts))) / len(spaces))
+            yield from self._try_layouts(cells, layouts, _LAYOUTS_SHARE * (number + 1) / len(spaces))
 
-            def has_time(share: float = _SEARCH_SHARE * number / len(spaces)) -> bool:
-                return bool(self._job.repeats) or self.seconds_left(share / (2 if self._run.script else 1)) > 0
+    def _search_among(self, cells: list[Cell], share: float) -> Schedule:
+        """Until that share of the budget is spent."""
 
-            looking = search(cells, shuffle_floor(self._run, cells[0].dataset), self._plan.at_once, has_time)
-            looks = next(looking)
-            try:
-                while True:
-                    looks = looking.send((yield [self._look(look.cell, look.max_seconds) for look in looks]))
-            except StopIteration as end:
-                finalists = end.value
-            for repeat in range(self._job.repeats or 0) if finalists else ():
-                yield self._round(finalists, repeat)
+        def has_time() -> bool:
+            return bool(self._job.repeats) or self.seconds_left(share) > 0
+
+        looking = search(cells, shuffle_floor(self._run, cells[0].dataset), self._plan.at_once, has_time)
+        looks = next(looking)
+        try:
+            while True:
+                looks = looking.send((yield [self._look(look.cell, look.max_seconds) for look in looks]))
+        except StopIteration as end:
+            finalists = end.value
+        for repeat in range(self._job.repeats or 0) if finalists else ():
+            yield self._round(finalists, repeat)
+
+    def _leaders(self, cells: list[Cell]) -> list[TrialSummary]:
+        """Each built-in loader's fastest trial among these cells, the fastest first."""
+        names = {cell.name for cell in cells if cell.is_built_in}
+        timed = [
+            trial for trial in self._trials if trial.cell.name in names and trial.rate and trial.audit.verdict != "fail"
+        ]
+        by_loader = {trial.cell.loader: trial for trial in sorted(timed, key=lambda trial: trial.rate or 0)}
+        return sorted(by_loader.values(), key=lambda trial: -(trial.rate or 0))
+
+    def _try_layouts(self, cells: list[Cell], names: list[str], share: float) -> Schedule:
+        """With each loader's best settings. A cheaper transform sets the loaders apart, so the first layout has all."""
+        leaders = self._leaders(cells)
+        if not names or not leaders or any(is_fed(trial.figures) for trial in leaders):
+            return
+        settings = {trial.cell.loader: trial.cell for trial in leaders}
+        loaders, seconds = list(settings), median(trial.seconds for trial in leaders) + _BETWEEN_TRIALS_SECONDS
+        for done, name in enumerate(names):
+            fit = int(self.seconds_left(share) * self._plan.at_once / seconds) - (len(names) - done - 1)
+            if not self._job.repeats and self.seconds_left() < seconds:
+                return
+            chosen = [settings[loader] for loader in (loaders if self._job.repeats else loaders[: max(fit, 1)])]
+            is_packed = self._plan.modalities[name].is_packed  # then workers often cost more than they bring
+            alike = [
+                cell
+                for cell in self._plan.cells
+                for like in chosen
+                if cell.dataset == name
+                and (cell.loader, cell.storage, cell.ranks, cell.batch_size)
+                == (like.loader, like.storage, like.ranks, like.batch_size)
+                and (
+                    (cell.num_workers, cell.options) == (like.num_workers, like.options)
+                    or (is_packed and not cell.num_workers)
+                )
+            ]
+            if alike:
+                yield from self._search_among(alike, share)
+                best = [trial.cell.loader for trial in self._leaders(alike)[:_LOADERS_KEPT]]
+                loaders = list(dict.fromkeys([*best, leaders[0].cell.loader]))
 
     def _look(self, cell: Cell, max_seconds: float | None) -> TrialSpec:
         short = {"epochs": 1, "max_seconds": max_seconds} if self._job.epochs else {}
@@ -89,7 +139,9 @@ class Scheduler:
         """As many of the cells in doubt as there is time for. One alone would have no other to be held against."""
         if self._job.repeats:
             return []
-        wanted = race.next_round(contests, self._plan.at_once, self._plan.command == "tune")
+        races = [each for layouts in layout_contests(self._run, contests) for each in layouts.races if each.cells]
+        races += [each for each in contests if each.cells[0].cell.dataset not in self._plan.layouts]
+        wanted = race.next_round(races, self._plan.at_once, self._plan.command == "tune")
         left, cells = self.seconds_left() - self._kept_for_probes(contests), list[Cell]()
         seconds = longest = 0.0
         for result in wanted:
@@ -115,6 +167,7 @@ class Scheduler:
 
     def _unaudited(self, contests: list[Contest]) -> list[CellResult]:
         winners = [contest.winner for contest in contests if contest.winner and contest.batch_size is None]
+        winners = [each for each in winners if each.cell.dataset not in self._plan.layouts]
         has_had_one = {trial.cell.name for trial in self._trials if trial.probe == "audit"}
         unaudited = [each for each in winners if not each.has_whole_epoch and each.cell.name not in has_had_one]
         is_estimated = self._plan.in_place and not self._plan.in_place.counted

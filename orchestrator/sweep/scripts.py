@@ -8,6 +8,7 @@ from pathlib import Path
 from pprint import pformat
 
 from feedbench.actors.contracts import storage
+from feedbench.actors.contracts.imitation import Imitation
 from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.reference import Reference
@@ -18,7 +19,7 @@ _CALL = '''
 
 def make_loader({parameters}):
     """Right for whatever ranks it is launched with. Call it on each, and `helpers.set_epoch` before every epoch."""
-    data = {data}
+    data = {data}{remark}
     ctx = helpers.loader_context(
         data,
         {pipeline},
@@ -60,7 +61,14 @@ def script(spec: TrialSpec) -> str:
     )
     options = pformat(spec.options, width=100, sort_dicts=False).replace("\n", "\n" + " " * 16)
     call = _CALL.format(
-        spec=spec, data=_data_of(spec.data, spec.seq_len), parameters=parameters, pipeline=pipeline, options=options
+        remark=f"  # measured from {Imitation.of(store)}: put the real URI here"
+        if (store := spec.cell.storage)
+        else "",
+        spec=spec,
+        data=_data_of(spec.data, spec.seq_len),
+        parameters=parameters,
+        pipeline=pipeline,
+        options=options,
     )
     return (
         recipe.replace("from feedbench.helpers", "from feedbench import helpers, transforms\nfrom feedbench.helpers")

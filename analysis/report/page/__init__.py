@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from feedbench.actors.contracts import storage
-from feedbench.analysis.report import commands, table
+from feedbench.analysis.report import commands, layouts, table
 from feedbench.analysis.report.advice import data_in_words
 from feedbench.analysis.results import Results
 from feedbench.analysis.stats.cells import CellResult
@@ -81,6 +81,7 @@ def render(results: Results) -> str:
         columns=list(columns),
         words=table.WORDS,
         rows=[(result, [show(result) for show in columns.values()]) for result in table.in_reading_order(results)],
+        layouts=[(layouts.subject_of(each), layouts.rows(each, results.label)) for each in results.layouts],
         problems=table.problems(results),
         remarks=table.small_print(results),
         missing=table.what_is_missing(results),
