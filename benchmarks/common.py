@@ -11,6 +11,9 @@ import time
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from feedbench.actors.prepare import sample
 
 ROOT = Path(__file__).parents[1]
@@ -74,6 +77,27 @@ def pictures(count, height=480, width=640):
             (path := folder / f"class{number % 10}/{number:07d}.jpg").parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(distinct[number % 200])
             path.with_suffix(".txt").write_text(f"picture number {number}")
+    return folder
+
+
+def photos(count, height=375, width=500, kilobytes=100):
+    """Like `pictures`, at the JPEG quality that gives this size. ImageNet's are about 500 x 375 and 100 KB."""
+    import simplejpeg
+
+    if not (folder := WORK / f"photos-{count}-{width}").exists():
+        pixels = [simplejpeg.decode_jpeg(sample.picture(seed, height, width)) for seed in range(40)]
+        if width > 1000:  # a camera's grain is coarser than its pixels
+            small = (simplejpeg.decode_jpeg(sample.picture(seed, height // 3, width // 3)) for seed in range(40))
+            pixels = [np.asarray(Image.fromarray(each).resize((width, height))) for each in small]
+
+        def encoded(each, quality):
+            return simplejpeg.encode_jpeg(each, quality, colorsubsampling="420")
+
+        quality = min(range(30, 101), key=lambda each: abs(len(encoded(pixels[0], each)) - 1000 * kilobytes))
+        distinct = [encoded(each, quality) for each in pixels]
+        for number in range(count):
+            (path := folder / f"class{number % 10}/{number:07d}.jpg").parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(distinct[number // 10 % 40])
     return folder
 
 

@@ -57,7 +57,7 @@ class Manifest(Frozen):
     source: str | None = None  # a digest of the input files and fields, which all layouts of them share
     loss: Loss | None = None  # None where every pixel is the source's
     full_samples: int | None = None  # about how many there would be without --limit
-    prepare_seconds: float | None = None  # for all its formats
+    prepare_seconds: dict[str, float] = Field(default_factory=dict)  # by format, had that been the only one
 
     @property
     def layout(self) -> Layout:

@@ -232,7 +232,7 @@ class DatasetInfo(Frozen):
     loss: Loss | None = None
     full_samples: int | None = None  # of the data that these are a part of
     bytes_by_format: dict[str, int] = Field(default_factory=dict)
-    prepare_seconds: float | None = None
+    prepare_seconds: dict[str, float] = Field(default_factory=dict)
     sample_of: str | None = None  # the data set that `tune` made it from, for this run alone
     prepare_command: str | None = None  # which writes such a sample's layout whole
     in_place: dict[str, Any] | None = None  # its `format`, `fields`, whether it was `counted`, and its `sharding`

@@ -3,6 +3,7 @@
 import io
 import math
 import random
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from feedbench.actors.modalities.crops import SIDE, random_box
 from feedbench.actors.prepare.arrays import from_bytes
 
 _BATCH_BYTES = 4 << 20
-_MEASURED_PICTURES = 256  # over all shards, and at least one in each
+_MEASURED_PICTURES = 128  # over all shards, and at least one in each
 _CROPS = 2  # of each of those
 _MOST_DB = 99
 
@@ -28,6 +29,7 @@ class Changes:
 
     pictures: int = 0  # whose pixels are no longer the source's
     squared_errors: list[float] = field(default_factory=list)  # the mean of each that was measured
+    measuring_seconds: float = 0
 
 
 def loss_of(shards: list[Changes]) -> Loss | None:
@@ -73,7 +75,9 @@ class Recoder:
         if scale < 1 or kind != "raw":
             self.changes.pictures += 1
             if len(self.changes.squared_errors) < self._to_measure:
+                began = time.perf_counter()
                 self.changes.squared_errors.append(self._squared_error(source, decode.decode(recoded)))
+                self.changes.measuring_seconds += time.perf_counter() - began
         return recoded
 
     def _squared_error(self, source: np.ndarray, stored: np.ndarray) -> float:

@@ -4,6 +4,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -61,6 +62,7 @@ class Written:
     label_counts: dict[int, int]
     changes: Changes
     seconds: float
+    format_seconds: dict[Format, float]  # the parts of that
 
 
 def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writing) -> Written:
@@ -76,15 +78,26 @@ def write_shard(shard: Shard, batches: Iterator[pa.RecordBatch], writing: Writin
             name: WRITERS[name](folder / name, shard.index, shard.samples, writing.shards, compresses)
             for name in writing.formats
         }
-        labels = Counter[int]()
+        labels, seconds = Counter[int](), dict.fromkeys(writers, 0.0)
+
+        @contextmanager
+        def timed(name: Format) -> Iterator[None]:
+            start = time.perf_counter()
+            yield
+            seconds[name] += time.perf_counter() - start
+
         for batch in samples:
             labels.update(to_numbers(batch["label"]).tolist() if "label" in batch.schema.names else ())
-            for writer in writers.values():
-                writer.write(batch)
-        indexes = {name: writer.close() for name, writer in writers.items()}
-        # Read back from the page cache: hashing while writing would take a call for each field of each sample.
-        files = {str(path.relative_to(folder)): sum_file(str(path)) for each in writers.values() for path in each.files}
-    return Written(indexes, files, labels, recoder.changes, time.perf_counter() - began)
+            for name, writer in writers.items():
+                with timed(name):
+                    writer.write(batch)
+        indexes, files = dict[Format, Any](), dict[str, FileSum]()
+        for name, writer in writers.items():
+            with timed(name):
+                indexes[name] = writer.close()
+                # Read back from the page cache: hashing while writing would take a call for each field of each sample.
+                files |= {str(path.relative_to(folder)): sum_file(str(path)) for path in writer.files}
+    return Written(indexes, files, labels, recoder.changes, time.perf_counter() - began, seconds)
 
 
 def join_files(folder: str, parts: list[str], name: str) -> FileSum:

@@ -37,8 +37,9 @@ class Entry:
 
     @property
     def prepare_seconds(self) -> float | None:
-        """At its full size."""
-        return self.info.prepare_seconds and self.info.prepare_seconds * self.full_samples / self.info.samples
+        """At its full size, in that format alone."""
+        seconds = self.info.prepare_seconds.get(self.format)
+        return seconds and seconds * self.full_samples / self.info.samples
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Which other layouts of the data `tune` tries, and how large a sample of each."""
 
+import math
 import shlex
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from feedbench.actors.contracts.layout import RESIZED_JPEG_QUALITY, Layout
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.trial import Cell
 from feedbench.orchestrator.config.prepare_job import PrepareJob
+from feedbench.orchestrator.prepare.sharding import default_shards
 
 LEAST_SAMPLES = 256
 _LEAST_SAMPLE, _BATCHES_FOR_A_READER = 1024, 12
@@ -29,6 +31,13 @@ def sample_size(cells: list[Cell]) -> int:
     """So that an epoch's start is a small part of it."""
     in_a_round = max(cell.batch_size * cell.ranks * max(cell.num_workers, 1) for cell in cells)
     return max(_LEAST_SAMPLE, _BATCHES_FOR_A_READER * in_a_round)
+
+
+def shards_of_a_sample(cells: list[Cell], samples: int, whole: int, sample_bytes: float) -> int:
+    """Each as large as the whole's would be, as long as every reader has one."""
+    in_a_shard = whole / default_shards(int(whole * sample_bytes))
+    readers = max(cell.ranks * max(cell.num_workers, 1) for cell in cells)
+    return min(readers * math.ceil(samples / in_a_shard / readers), samples)
 
 
 def promising(short_side: float, pixels: float, may_lose: bool) -> dict[str, Layout]:

@@ -107,7 +107,7 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
             files[f"tokenizer/{name}"] = write_summed(f"{staging.new}/tokenizer/{name}", data)
         files = {name: file for name, file in files.items() if entry_of(name) not in scope.kept}
         if current and not scope.replaces:
-            content["prepare_seconds"] = _seconds_with_kept(current.manifest, scope, content["prepare_seconds"])
+            content["prepare_seconds"] = current.manifest.prepare_seconds | content["prepare_seconds"]
         manifest = Manifest(
             source=_source(job, found) if inputs else f"built-in {job.modality}",
             modality=job.modality,
@@ -137,12 +137,6 @@ def _summary(manifest: Manifest) -> str:
         f"({size(sum(manifest.files.values()))})"
         + (f", {fidelity_in_words(manifest.loss)}" if manifest.layout.recodes else "")
     )
-
-
-def _seconds_with_kept(old: Manifest, scope: _Scope, seconds: float) -> float | None:
-    """A format that is written again adds nothing."""
-    is_added = not set(scope.formats) <= set(old.formats)
-    return old.prepare_seconds and old.prepare_seconds + (seconds if is_added else 0)
 
 
 def _source(job: PrepareJob, found: Survey) -> str:

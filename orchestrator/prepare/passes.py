@@ -279,11 +279,9 @@ class Passes:
         chat = self._reading.chat or Chat()
         if chat_fields := {name for spooled in self._spools.values() for name in spooled.chat_fields}:
             note(f"The conversations in {listed(map(repr, sorted(chat_fields)))} are {chat.in_words}.")
-        busy = sum(each.seconds for each in written) + sum(each.seconds for each in self._spools.values())
         full_samples = round((self._full_units or 0) / per_sample)
         content = {
-            # The tasks' own count holds the work of a prepare that was broken off.
-            "prepare_seconds": round(max(time.perf_counter() - self._began, busy / self._runner.cores), 3),
+            "prepare_seconds": self._seconds_by_format(written),
             "loss": recode.loss_of([shard.changes for shard in written]),
             "full_samples": full_samples if samples == self._job.limit and full_samples > samples else None,
             "shuffled": shuffles,
@@ -299,6 +297,15 @@ class Passes:
             else None,
         }
         return content, files
+
+    def _seconds_by_format(self, written: list[Written]) -> dict[str, float]:
+        """Less the other formats' writers, and the measuring of a loss, which takes no longer on more data."""
+        busy = sum(each.seconds for each in written) + sum(each.seconds for each in self._spools.values())
+        # The tasks' own count holds the work of a prepare that was broken off.
+        scale = max((time.perf_counter() - self._began) / busy, 1 / self._runner.cores)
+        own = {name: sum(each.format_seconds[name] for each in written) for name in written[0].format_seconds}
+        shared = busy - sum(own.values()) - sum(each.changes.measuring_seconds for each in written)
+        return {name: round(scale * (shared + seconds), 3) for name, seconds in own.items()}
 
     def _some_pictures(self) -> list[bytes]:
         """From all over the input."""

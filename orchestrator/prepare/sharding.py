@@ -16,12 +16,15 @@ _SHARD_BYTES = 64 << 20
 _PLACES = 512
 
 
+def default_shards(total_bytes: int) -> int:
+    return _LEAST_SHARDS * max(1, math.ceil(total_bytes / (_LEAST_SHARDS * _SHARD_BYTES)))
+
+
 def shard_sizes(samples: int, total_bytes: int, shards: int | None, shard_size: int | None) -> list[int]:
     """Samples in each shard. They differ by one at most, so `shard_size` is an upper bound."""
     if shards and shards > samples:
         raise UsageError(f"--shards {shards} is more than the {samples:,} samples. Ask for {samples:,} or fewer.")
-    default = _LEAST_SHARDS * max(1, math.ceil(total_bytes / (_LEAST_SHARDS * _SHARD_BYTES)))
-    count = shards or (math.ceil(samples / shard_size) if shard_size else min(samples, default))
+    count = shards or (math.ceil(samples / shard_size) if shard_size else min(samples, default_shards(total_bytes)))
     if count > MAX_SHARDS:
         raise UsageError(f"{count:,} shards are past the limit of {MAX_SHARDS:,}. Ask for larger shards.")
     size, larger = divmod(samples, count)

@@ -68,14 +68,17 @@ class LayoutSamples:
         formats = list(dict.fromkeys(BUILT_IN[cell.loader].format for cell in cells))
         try:
             source = self._source(name, base, layouts.sample_size(cells))
-            for ending, changes in self._changes(base, source):
+            for ending, changes, sample_bytes in self._changes(base, source):
                 own = self._free_name(f"{name[:45]}-{ending}")
                 if time.monotonic() > self._end and not plan.job.repeats:
                     self.notes.append(f"The layout {own} is not tried, for want of time. See --time-budget.")
                     continue
                 say(f"Preparing {count(source.manifest.samples, 'sample')} of {name} as {own}, to try that layout.")
-                fit = [each for each in formats if each != "files" or "image" in base.manifest.kind.fields]
-                data = self._prepare(own, source, source.path("arrow"), formats=fit, shuffle=False, **changes)
+                whole = base.manifest.full_samples or base.manifest.samples
+                shards = layouts.shards_of_a_sample(cells, source.manifest.samples, whole, sample_bytes)
+                data = self._prepare(
+                    own, source, source.path("arrow"), formats=formats, shuffle=False, shards=shards, **changes
+                )
                 yield own, self._described(own, data, name, source, changes)
         except (UsageError, OSError) as error:
             self.notes.append(f"Not all layouts of {name} are tried, since a sample could not be prepared: {error}")
@@ -105,22 +108,23 @@ class LayoutSamples:
         settings |= {"formats": "arrow", "limit": samples, "shuffle": True}
         return self._prepare(f"{name[:45]}-source", base, **settings)
 
-    def _changes(self, base: Prepared, source: Prepared) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each layout's settings, unless the job has that layout already."""
+    def _changes(self, base: Prepared, source: Prepared) -> Iterator[tuple[str, dict[str, Any], float]]:
+        """Each layout's settings and about the bytes of a sample, unless the job has that layout already."""
+        stored = source.bytes_of("arrow") / source.manifest.samples
         others = [
             data.manifest for data in self._plan.data.values() if data and data.manifest.source == base.manifest.source
         ]
         if "image" not in base.manifest.kind.fields:
             if all(each.seq_len != self._plan.job.seq_len for each in others):
-                yield "tokens", {"modality": "tokens", "seq_len": self._plan.job.seq_len}
+                yield "tokens", {"modality": "tokens", "seq_len": self._plan.job.seq_len}, stored / 2
             return
         sizes = [decode.size_of(data) for data in _first_pictures(source)]
         short_side, pixels = median(map(min, sizes)), sum(high * wide for high, wide in sizes) / len(sizes)
         for ending, layout in layouts.promising(short_side, pixels, may_lose=not self._plan.transform).items():
             if all(each.layout != layout for each in others):
                 scale = min((layout.resize or short_side) / short_side, 1)
-                limit = int(_MOST_SAMPLE_BYTES / (3 * pixels * scale**2)) if layout.encoding == "raw" else None
-                yield ending, layout.model_dump() | {"limit": limit}
+                each = (3 * pixels if layout.encoding == "raw" else stored) * scale**2
+                yield ending, layout.model_dump() | {"limit": int(_MOST_SAMPLE_BYTES / each)}, each
 
     def _described(
         self, own: str, data: Prepared, name: str, source: Prepared, changes: dict[str, Any]
@@ -134,6 +138,7 @@ class LayoutSamples:
             "source": base.manifest.source or base.manifest.fingerprint,
             "tokenizer": base.manifest.tokenizer,
         }
+        facts["shuffled"] = base.manifest.shuffled
         facts["full_samples"] = whole if whole > data.manifest.samples else None
         settings = layouts.source_settings(base) | changes | {"name": own, "output_dir": job.data_dir, "limit": None}
         data = data.model_copy(update={"manifest": data.manifest.model_copy(update=facts)})
