@@ -55,7 +55,7 @@ def data_dir(tmp_path_factory, tokenizer):
     from support import colour_of, image_bytes, tasks_in_this_process, write_jsonl
 
     import feedbench
-    from feedbench.actors.contracts.names import FORMATS, SHARDED_FORMATS
+    from feedbench.actors.contracts.names import SHARDED_FORMATS
 
     root = tmp_path_factory.mktemp("data")
     write_jsonl(root / "docs.jsonl", [f"document {n} " + "ba ke " * (n % 9) for n in range(211)])
@@ -66,6 +66,7 @@ def data_dir(tmp_path_factory, tokenizer):
         path.write_bytes(image_bytes("PNG", colour=colour_of(n)))
         path.with_suffix(".txt").write_text(f"document {n} ")
     inputs = {"text": "docs.jsonl", "tokens": "rows.jsonl", "images": "pictures", "image+text": "pictures"}
+    more = {"pictures": ["files"], "rows.jsonl": ["memmap"]}
     with tasks_in_this_process():
         for modality, name in inputs.items():
             feedbench.prepare(
@@ -73,7 +74,7 @@ def data_dir(tmp_path_factory, tokenizer):
                 input=root / name,
                 output_dir=root / "out",
                 shards=12,
-                formats=FORMATS if name == "pictures" else SHARDED_FORMATS,
+                formats=[*SHARDED_FORMATS, "array_record", *more.get(name, ())],
                 tokenizer=tokenizer,
                 seq_len=16,
                 shuffle=False,

@@ -11,7 +11,7 @@ from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.loaders.partition import rank_sizes, stretches, worker_sizes
 
 pytestmark = pytest.mark.usefixtures("ray_here")
-EVERY = [name for name in BUILT_IN if name != "torch"]  # which reads only images
+EVERY = [name for name in BUILT_IN if not BUILT_IN[name].field]  # the others read one kind of data
 
 
 def assert_conforms(cells, samples, allowed=()):
@@ -28,8 +28,18 @@ def test_a_prime_number_of_samples_on_three_ranks_with_resume(data_dir):
     shape = {"ranks": 3, "num_workers": 2, "batch_size": 8}
     cells = feedbench.audit(loader=EVERY, dataset="text", data_dir=data_dir, check_resume=True, **shape).cells
     assert_conforms(cells, 211, ["poor_shuffle"])
-    assert [cell["loader"] for cell in cells if "resume_mismatch" in cell["checks_skipped"]] == ["webdataset", "ray"]
-    assert {cell["loader"] for cell in cells if cell["verdict"] == "pass"} == {"webdataset", "hf", "arrow"}
+    assert [cell["loader"] for cell in cells if "resume_mismatch" in cell["checks_skipped"]] == [
+        "webdataset",
+        "ray",
+        "spdl",
+    ]
+    assert {cell["loader"] for cell in cells if cell["verdict"] == "pass"} == {
+        "webdataset",
+        "hf",
+        "arrow",
+        "grain",
+        "spdl",
+    }
 
 
 def test_litdata_on_threads(data_dir):
@@ -39,8 +49,21 @@ def test_litdata_on_threads(data_dir):
     assert "idle_workers" in cells[0]["checks_skipped"]
 
 
+def test_grain_and_spdl_in_processes(data_dir):
+    shape = {"ranks": 2, "num_workers": 2, "batch_size": 8, "options": {"backend": "process"}}
+    assert_conforms(feedbench.audit(loader=["grain", "spdl"], dataset="text", data_dir=data_dir, **shape).cells, 211)
+
+
+def test_the_memory_map(data_dir):
+    shape = {"ranks": 3, "num_workers": [0, 2], "batch_size": 8, "data_dir": data_dir, "dataset": "tokens"}
+    assert_conforms(feedbench.audit(loader="memmap", **shape).cells, 211)
+    checked = feedbench.audit(loader=own("make", "checked"), options={"name": "memmap"}, **shape | {"ranks": 1}).cells
+    assert [cell["error"] or cell["verdict"] for cell in checked] == ["pass"] * 2
+
+
 def test_fewer_samples_than_workers(tokenizer):
-    feedbench.prepare(input=write_jsonl("a.jsonl", "abcde"), tokenizer=tokenizer)
+    formats = list(dict.fromkeys(BUILT_IN[name].format for name in EVERY))
+    feedbench.prepare(input=write_jsonl("a.jsonl", "abcde"), tokenizer=tokenizer, formats=formats)
     results = feedbench.audit(loader=EVERY, ranks=2, num_workers=4, batch_size=4)
     assert_conforms(results.cells, 5, ["idle_workers"])
     assert any("5 shards for 8 readers" in note and "--shards 8" in note for note in results.notes)
@@ -48,7 +71,7 @@ def test_fewer_samples_than_workers(tokenizer):
 
 def test_drop_last_in_stored_order_with_no_workers(data_dir):
     shape = {"ranks": 2, "num_workers": 0, "batch_size": 8, "drop_last": True, "shuffle": False}
-    cells = feedbench.audit(loader=EVERY, dataset="tokens", data_dir=data_dir, **shape).cells
+    cells = feedbench.audit(loader=[*EVERY, "memmap"], dataset="tokens", data_dir=data_dir, **shape).cells
     assert_conforms(cells, 211)
     assert {(epoch["delivered"], *epoch["batches"]) for cell in cells for epoch in cell["epochs"]} == {(208, 13, 13)}
 

@@ -15,7 +15,7 @@ import feedbench
 from feedbench.actors.contracts import storage
 
 pytestmark = needs("weed")
-REMOTE = ["webdataset", "streaming", "ray", "hf", "hf-map", "litdata"]
+REMOTE = ["webdataset", "streaming", "ray", "hf", "hf-map", "litdata", "arrow"]
 
 
 @pytest.fixture(scope="module")

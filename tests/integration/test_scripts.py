@@ -26,7 +26,13 @@ SHAPE = {"batch_size": 8, "num_workers": 2, "epochs": 1, "max_batches": 1}
 def scripts(data_dir, tmp_path_factory):
     (folder := tmp_path_factory.mktemp("scripts") / "it's {odd}").symlink_to(data_dir)
     output_dir = folder.parent / "results"
-    results = feedbench.audit(loader=list(BUILT_IN), dataset="images", data_dir=folder, output_dir=output_dir, **SHAPE)
+    results = feedbench.audit(
+        loader=[name for name in BUILT_IN if name != "memmap"],
+        dataset="images",
+        data_dir=folder,
+        output_dir=output_dir,
+        **SHAPE,
+    )
     assert results.cells == feedbench.report(output_dir).cells
     return {cell["loader"]: Path(cell["script"]) for cell in results.cells}
 

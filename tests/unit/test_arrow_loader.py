@@ -1,5 +1,6 @@
 """The public ArrowLoader."""
 
+import json
 import pickle
 import resource
 import shutil
@@ -19,7 +20,7 @@ from hypothesis import strategies as st
 
 from feedbench import ArrowLoader, UsageError
 from feedbench.actors.loaders.arrow_loader import files
-from feedbench.actors.loaders.arrow_loader.order import Order
+from feedbench.actors.loaders.arrow_loader.order import Blocks, Order
 from feedbench.actors.loaders.arrow_loader.progress import MOST_PEEKS
 from feedbench.actors.loaders.arrow_loader.shm_pool import ShmPool, segments_of
 from feedbench.analysis.audit.shuffle import shuffle_score
@@ -59,13 +60,48 @@ def test_neither_the_order_nor_resuming_depends_on_the_workers(data_dir):
     restored.load_state_dict(stopped.state_dict())
     restored.set_epoch(1)  # as a training loop does
     assert (ids(restored), ids(restored)) == (second[5:], third)
-    with pytest.raises(UsageError, match="batch_size=8"):
-        ArrowLoader(data_dir / "text/arrow", 9).load_state_dict(stopped.state_dict())
+    with pytest.raises(UsageError, match="seed=3"):
+        ArrowLoader(data_dir / "text/arrow", 8).load_state_dict(stopped.state_dict())
 
 
+shapes = st.tuples(st.integers(1, 6), st.integers(1, 12))
+
+
+@given(st.lists(st.tuples(shapes, st.integers(0, 9)), min_size=1, max_size=4), shapes, st.booleans(), st.booleans())
+def test_an_epoch_goes_on_exactly_on_any_other_ranks(data_dir, stops, last, shuffle, drop_last):
+    state, delivered = None, []
+    for (ranks, size), batches in [*stops, (last, None)]:
+        plan = {"world_size": ranks, "shuffle": shuffle, "drop_last": drop_last}
+        loaders = [ArrowLoader(data_dir / "tokens/arrow", size, rank=rank, **plan) for rank in range(ranks)]
+        by_rank, passes = [], []
+        for loader in loaders:
+            if state:
+                loader.load_state_dict(json.loads(json.dumps(state)))
+            loader.set_epoch(2)
+            passes.append(iter(loader))
+            by_rank.append(ids(islice(passes[-1], batches)))
+        assert len(set(map(len, by_rank))) == 1
+        delivered += [n for rank in by_rank for batch in rank for n in batch]
+        state = loaders[0].state_dict()
+        assert all(loader.state_dict() == state for loader in loaders)
+        if state["epoch"] == 3:
+            break
+    widest = max(r * (s if drop_last else 1) for r, s in (last, *(shape for shape, _ in stops)))
+    assert len(delivered) == len(set(delivered)) > 211 - widest
+    assert ids(loaders[0]) == ids(after := fresh_at(data_dir, 3, size, plan)) and len(after) == len(loaders[0])
+
+
+def fresh_at(data_dir, epoch, size, plan):
+    loader = ArrowLoader(data_dir / "tokens/arrow", size, rank=0, **plan)
+    loader.set_epoch(epoch)
+    return loader
+
+
+@pytest.mark.parametrize("width", [256, 96])
 @pytest.mark.parametrize(("rows", "block_rows"), [(3000, 1024), (500_000, 128), (400_001, 1024), (200_000, 2)])
-def test_the_order_is_a_permutation_that_shuffles_well(rows, block_rows):
-    order = Order(rows, block_rows, seed=0, epoch=1, shuffle=True).between(0, rows)
+def test_the_order_is_a_permutation_that_shuffles_well(rows, block_rows, width):
+    epoch = Order(Blocks(np.append(np.arange(0, rows, block_rows), rows), width), seed=0, epoch=1, shuffle=True)
+    order = np.concatenate([np.take(*epoch.rows_of(window)) for window in range(len(epoch.starts) - 1)])
     assert np.array_equal(np.sort(order), np.arange(rows))
     for size in (8, 64, 256):
         assert shuffle_score([(order, np.full(rows // size, size))], rows, 1) >= 0.9
@@ -80,8 +116,8 @@ def test_it_needs_no_ray(data_dir):
 
 
 def test_what_it_cannot_serve_is_refused(data_dir):
-    with pytest.raises(UsageError, match="is remote"):
-        ArrowLoader("s3://bucket/text/arrow", 8)
+    with pytest.raises(UsageError, match="reads a folder or an s3"):
+        ArrowLoader("gs://bucket/text/arrow", 8)
     Path("a.arrow").write_bytes((data_dir / "text/arrow/shard-000000.arrow").read_bytes()[:-30])
     with pytest.raises(UsageError, match="not a whole Arrow file"):
         ArrowLoader(".", 8)
@@ -297,7 +333,7 @@ def copy_of(data_dir, with_manifest):
     else:
         Path("manifest.json").write_text('{"of": "another program"}')
     assert sum(map(len, ids(ArrowLoader("arrow", 50)))) == 211
-    return sorted(Path("arrow").iterdir())
+    return sorted(Path("arrow").glob("*.arrow"))
 
 
 @pytest.mark.parametrize("with_manifest", [True, False])

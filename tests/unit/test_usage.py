@@ -210,3 +210,7 @@ def test_a_library_that_is_installed_apart_gets_its_command(monkeypatch, data_di
     monkeypatch.setattr("feedbench.actors.loaders.find_spec", lambda name: None)
     with pytest.raises(feedbench.UsageError, match="pip install --no-deps 'mosaicml-streaming"):
         feedbench.audit(loader="streaming", data_dir=data_dir)
+    with pytest.raises(feedbench.UsageError, match=r"pip install 'spdl-core"):
+        feedbench.audit(loader="spdl", data_dir=data_dir)
+    with pytest.raises(feedbench.UsageError, match=r"pip install 'grain.*array-record"):
+        feedbench.prepare(formats="array_record")

@@ -163,7 +163,7 @@ class ArrowLoader:
             raise UsageError(f"{batch_size=}, {seed=}, {rank=} and {world_size=} do not describe a loader.")
         store = _open(os.fspath(path), self._lends_bytes)
         self._settings = Settings(store.rows, batch_size, world_size, seed, shuffle, drop_last)
-        self._rank, self._transform = rank, transform
+        self._transform, self._process = transform, os.getpid()
         if prefetch_factor is None:
             prefetch_factor = _PREFETCH_FACTOR
         self._batches = _Batches(store, self._settings, rank, transform, prefetch_factor)
@@ -198,6 +198,8 @@ class ArrowLoader:
         self._progress.choose(int(epoch))
 
     def __iter__(self) -> Iterator[Any]:
+        if self._batches.store.is_remote and os.getpid() != self._process:
+            raise UsageError("an ArrowLoader on S3 must be made in the process that loops over it.")
         one, self._segments = self._progress.begin(), segments_of(self._batches.name)
         epoch: Epoch = one.epoch, one.earlier
         if self._workers is None:
@@ -229,8 +231,13 @@ class ArrowLoader:
         """The place after the last batch that the loop was handed. It is the same on every rank."""
         epoch, done, earlier = self._progress.place()
         state = {"epoch": epoch, "batches_done": done, **self._settings._asdict()}
-        state |= {"from_s3": True} if self._batches.store.is_remote else {}
+        state["blocks"] = self._blocks()
         return state | ({"earlier": list(map(list, earlier))} if earlier else {})
+
+    def _blocks(self) -> list[int]:
+        """Beside the settings, these decide an epoch's order."""
+        blocks = self._batches.store.blocks
+        return [len(blocks.firsts) - 1, blocks.in_a_window]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """With other ranks or another batch size, what is left of the state's epoch is divided anew."""
@@ -245,11 +252,11 @@ class ArrowLoader:
         count = count_batches(saved, earlier)
         if epoch < 0 or not 0 <= done <= count:
             raise UsageError(f"the state is at batch {done} of epoch {epoch}, and an epoch has {count} batches.")
-        is_within = (done or earlier) and done < count
-        if is_within and state.get("from_s3", False) != self._batches.store.is_remote:
+        blocks = list(state.get("blocks", [] if self._batches.store.is_remote else self._blocks()))
+        if (done or earlier) and done < count and blocks != self._blocks():
             raise UsageError(
-                f"the state was saved within an epoch that was read from {'S3' if 'from_s3' in state else 'a disk'}, "
-                "where the order is another. Finish that epoch from there, or begin the next with set_epoch()."
+                "the state was saved within an epoch that had another order: a disk and S3 each have their own, and "
+                "so may data that was prepared again. Go on from the same place, or begin the next epoch."
             )
         if saved != self._settings and done:
             earlier, done = (*earlier, Deal(saved.world_size, saved.batch_size, done)), 0
