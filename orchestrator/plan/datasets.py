@@ -60,7 +60,7 @@ def _missing(job: Job, folder: str, name: str, present: list[str]) -> str:
     if storage.exists(f"{folder}/manifest.json"):
         return f"{folder} is one data set. Give the folder above it as --data-dir."
     if name not in MODALITIES:
-        there = suggest(name, present) if present else "There is none."
+        there = suggest(name, present or list(MODALITIES))
         return f"{folder} has no data set called {name!r}. {there} To make it: feedbench prepare --name {name}"
     there = f", only {', '.join(present)}" if present else ""
     source = "" if has_default_input() else " --input PATH"

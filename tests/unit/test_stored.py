@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from support import ROOT, image_bytes, stored
 
@@ -43,3 +44,17 @@ def test_a_version_1_resume_check():
         return [finding["kind"] for finding in cell["findings"]]
 
     assert (findings(16), findings(8)) == ([], ["resume_mismatch"])
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "first", "last"), [(True, [47988, 24681, 8859], 123472), (False, [44077, 44078, 44079], 46153)]
+)
+def test_an_unversioned_loader_state_goes_on_in_the_order_that_it_had(shuffle, first, last):
+    table = pa.table({"id": range(300_000)})
+    with pa.ipc.new_file("a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    plan = {"batch_size": 7, "world_size": 13, "seed": 5, "shuffle": shuffle, "drop_last": False}
+    loader = feedbench.ArrowLoader(".", rank=1, **plan)
+    loader.load_state_dict({"epoch": 2, "batches_done": 3000, "samples": 300_000, **plan})
+    rest = [batch["id"].tolist() for batch in loader]
+    assert (len(rest), rest[0][:3], rest[-1][-1]) == (297, first, last)

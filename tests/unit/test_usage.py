@@ -38,7 +38,7 @@ def main(capsys):
         ("run --loader absent.module:make", "there is no module"),
         (f"run --loader {own('absent')}", "has no 'absent'. It defines"),
         ("run --loader broken.py:make", "broken.py, line 1"),
-        ("run --dataset video", "should be 'text', 'tokens'"),
+        ("run --dataset video", "Choose from text, tokens"),
         ("run --batch-size 0", "batch_size = 0"),
         ("run --step sleep", "sleep:MS"),
         ("run --data-dir absent", "has no prepared text data"),
@@ -144,7 +144,7 @@ def test_flags_a_job_file_and_python_build_the_same_job(main, encoding):
 
 def test_all_is_every_loader_on_every_prepared_data_set(main, data_dir):
     document = json.loads(main(f"run --all --dry-run --json --data-dir {data_dir}")[1])
-    assert (len(document["cells"]), document["trials"]) == ((7 * 4 + 2) * 3,) * 2
+    assert (len(document["cells"]), document["trials"]) == ((9 * 4 + 2 + 1) * 3,) * 2
 
 
 def test_the_dry_run_says_how_many_shards_would_do(main, data_dir):

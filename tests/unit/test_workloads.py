@@ -108,9 +108,7 @@ def test_what_is_cut_off_is_not_tokenised(tokenizer_file):
 @given(st.integers(0, 50), st.integers(8, 700), st.integers(8, 700), st.randoms(use_true_random=False))
 def test_the_crop_is_within_2_levels_of_pillows(seed, height, width, rng):
     data = picture(seed, height, width)
-    with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(images, "random", rng)
-        box = images.random_box(height, width)
+    box = images.random_box(height, width, rng)
     expected = functional.pil_to_tensor(functional.resized_crop(Image.open(io.BytesIO(data)), *box, [224, 224]))
     assert (images.resized_crop(data, box).int() - expected).abs().max() <= 2
 

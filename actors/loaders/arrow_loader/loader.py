@@ -201,18 +201,18 @@ class ArrowLoader:
         if self._batches.store.is_remote and os.getpid() != self._process:
             raise UsageError("an ArrowLoader on S3 must be made in the process that loops over it.")
         one, self._segments = self._progress.begin(), segments_of(self._batches.name)
-        epoch: Epoch = one.epoch, one.earlier
-        if self._workers is None:
-            return self._deliver(one, self._batches.share(epoch).columns, self._transform)
-        workers = self._workers if self._persistent else self._new_workers()
-        workers.go_to(epoch, one.done)
-        return self._deliver(one, partial(workers.batch, epoch), None)
+        workers = self._workers and (self._workers if self._persistent else self._new_workers())
+        if workers:
+            workers.go_to((one.epoch, one.earlier), one.done)
+        return self._deliver(one, workers)
 
-    def _deliver(self, one: Pass, make: Callable[[int], Any], transform: Any) -> Iterator[Any]:
-        progress, count, finish = self._progress, count_batches(self._settings, one.earlier), self._finish
+    def _deliver(self, one: Pass, workers: _Workers | None) -> Iterator[Any]:
+        progress, finish, transform = self._progress, self._finish, None if workers else self._transform
         try:
             progress.check(one)
             progress.start(one)
+            epoch, count = (one.epoch, one.earlier), count_batches(self._settings, one.earlier)
+            make = partial(workers.batch, epoch) if workers else self._batches.share(epoch).columns
             while one.done < count:
                 batch = finish(transform(make(one.done)) if transform else make(one.done))
                 if self._pin:

@@ -73,7 +73,7 @@ class Progress:
         """Of passes that were opened together, as by zip(loader, loader), each takes an epoch of its own."""
         ahead = [other.epoch for other in (self._loop, self._peek) if other and other.moved > one.began]
         if ahead and max(ahead) >= one.epoch:
-            one.epoch, one.done = max(ahead) + 1, 0
+            one.epoch, one.done, one.earlier = max(ahead) + 1, 0, ()
 
     def check(self, one: Pass) -> None:
         if one.began < self._restored_at:
