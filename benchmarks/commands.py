@@ -1,12 +1,15 @@
 """Every command from start to exit, Ray's start and end included.
 
-python -m benchmarks.commands [interfaces sizes]
+python -m benchmarks.commands [interfaces sizes start]
 """
 
 import json
+import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
+from statistics import median
 
 from benchmarks.common import ROOT, WORK, main, pictures, row, shell, source_code, timed, tokenizer
 from benchmarks.local_cluster import LocalCluster
@@ -84,5 +87,17 @@ def sizes():
             _show(f"{modality}, {count:,}", _from_shell, _calls(pictures(count, 200, 300), modality))
 
 
+def start():
+    """the smoke test from an empty folder, in turns with the feedbench that BENCHMARK_OTHER names"""
+    programs, pairs = ("feedbench", os.environ["BENCHMARK_OTHER"]), []
+    for _ in range(6):
+        with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+            pairs.append(
+                [shell(each, "run", "--smoke-test", cwd=at) for each, at in zip(programs, (first, second), strict=True)]
+            )
+    ours, theirs = map(median, zip(*pairs[1:], strict=True))
+    row(f"{ours:.1f} s", f"{theirs:.1f} s", f"{ours / theirs:.0%}")
+
+
 if __name__ == "__main__":
-    main([interfaces, sizes])
+    main([interfaces, sizes, start])

@@ -1,6 +1,6 @@
 """The transforms and the loaders, side by side, measured by `feedbench run --step none`.
 
-python -m benchmarks.loaders [transforms threads quickstarts tokens text images recipe scripts grid]
+python -m benchmarks.loaders [transforms threads quickstarts recipe scripts grid]
 """
 
 import json
@@ -30,10 +30,7 @@ EVERY = [*RIVALS, "arrow"]
 def _data(name):
     sources = {
         "text": lambda: {"input": jsonl(50)},
-        "code": lambda: {"input": source_code(30_000)},
-        "tokens": lambda: {"input": jsonl(200), "modality": "tokens"},
         "long": lambda: {"input": jsonl(120)},
-        "small": lambda: {"input": pictures(10_000, 64, 64), "modality": "images"},
         "large": lambda: {"input": pictures(3000), "modality": "images"},
     }
     feedbench.prepare(output_dir=name, tokenizer=tokenizer(), **sources[name]())
@@ -121,24 +118,6 @@ def quickstarts():
         row(data, *(f"{best[loader] / best[f'{QUICK}:{name}']:.2f}x" for loader, name in RIVALS.items()))
 
 
-def tokens():
-    """packed tokens, each loader at the better of 0 and 2 workers"""
-    for cache in ("warm", "cold"):
-        _show(cache, _best("tokens", EVERY, num_workers=[0, 2], epochs=1, cache=cache))
-
-
-def text():
-    """generated documents and source code, each loader at the better of 0 and 2 workers"""
-    for data in ("text", "code"):
-        _show(data, _best(data, EVERY, num_workers=[0, 2]))
-
-
-def images():
-    """JPEGs of 64 x 64 and of 100 KB, with LitData at the better of processes and threads"""
-    for data in ("small", "large"):
-        _show(data, _best(data, EVERY, options={"litdata": {"backend": ["process", "thread"]}}))
-
-
 def recipe():
     """100 KB JPEGs: every library on torchvision's recipe, against arrow on the shared transform"""
     theirs = _best("large", list(RIVALS), transform=f"{QUICK}:recipe", epochs=1)
@@ -177,4 +156,4 @@ def grid():
 
 
 if __name__ == "__main__":
-    main([transforms, threads, quickstarts, tokens, text, images, recipe, scripts, grid])
+    main([transforms, threads, quickstarts, recipe, scripts, grid])

@@ -1,5 +1,6 @@
 """Ray Core, Ray Train and Ray Data."""
 
+import os
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from feedbench.actors import compat
 
 _private = partial(compat.private, "ray")
+_QUICK_WORKER = os.path.join(os.path.dirname(__file__), "ray_worker.py")
 
 
 def _replace(stack: ExitStack, owner: str, name: str, value: Any) -> None:
@@ -37,6 +39,8 @@ def init_on_loopback(stack: ExitStack, folder: str, **options: Any) -> None:
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
             _replace(starting, "ray._private.node:Node", service, _nothing)
         _replace(starting, "ray._private.utils", "get_dashboard_dependency_error", ImportError)
+        os.environ["FEEDBENCH_RAY_SETUP_WORKER"] = _private("ray._private.workers.setup_worker").__file__
+        _replace(starting, "ray._private.ray_constants", "SETUP_WORKER_FILENAME", _QUICK_WORKER)
         ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, **options)
 
 
@@ -59,6 +63,18 @@ def trainer_without(needless: set[str]) -> Any:
         return [callback for callback in defaults(trainer) if type(callback).__name__ not in needless]
 
     return type("Trainer", (base,), {"_create_default_callbacks": others})
+
+
+def start_trains_coordinator() -> Any:
+    """Ray Train's controller would start it only once it is up itself, and wait for it before it starts a worker."""
+    return _private(
+        "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator:get_or_create_autoscaling_coordinator"
+    )()
+
+
+def start_datas_statistics() -> Any:
+    """One actor for the whole cluster, which Ray Data's first data set would wait for."""
+    return _private("ray.data._internal.stats:get_or_create_stats_actor")()
 
 
 def data_epoch() -> int:
@@ -85,7 +101,7 @@ def start_data_workers(code: Any, count: int) -> None:
     nodes = ray.data.DataContext.get_current().execution_options.label_selector
     task, pickled = ray.remote(load).options(label_selector=nodes), cloudpickle.dumps(code)
     started = [task.remote(pickled) for _ in range(count)]
-    started.append(_private("ray.data._internal.stats:get_or_create_stats_actor")().__ray_ready__.remote())
+    started.append(start_datas_statistics().__ray_ready__.remote())
     ray.data.range(1).materialize()  # which imports its planner here
     ray.get(started)
 

@@ -78,6 +78,12 @@ class NodeBroker:
             async with self._changed, asyncio.timeout(patience):
                 await self._changed.wait_for(lambda: not self._busy)
 
+    async def first_workers(self, patience: float) -> None:
+        """Returns once a node's workers have come, and so have begun to import the loaders."""
+        with suppress(TimeoutError):
+            async with self._changed, asyncio.timeout(patience):
+                await self._changed.wait_for(lambda: any(slot.is_ready for slot in self._slots.values()))
+
     async def running(self) -> dict[str, tuple[list[str], Any]]:
         """For each trial that holds nodes, those nodes and what it last reported."""
         return {

@@ -25,7 +25,7 @@ from feedbench.orchestrator.cluster.nodes import Node
 from feedbench.orchestrator.console import note, say
 
 _TICK_SECONDS = 1
-_CLOSE_SECONDS = 20
+_START_SECONDS, _CLOSE_SECONDS = 6, 20
 
 
 class NodePool:
@@ -87,6 +87,11 @@ class NodePool:
         }
         self._keeper = threading.Thread(target=self._keep, daemon=True)
         self._keeper.start()
+
+    def let_workers_start(self) -> None:
+        """Their imports keep one core busy for seconds. What else has to start is best started beside those."""
+        with suppress(ray.exceptions.RayError):
+            ray.get(self.broker.first_workers.remote(_START_SECONDS))
 
     def _keep(self) -> None:
         while not self._closing.is_set():

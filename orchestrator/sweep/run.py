@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from feedbench.actors.compat import ray as ray_compat
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.job import Command, Job
@@ -254,6 +255,8 @@ class Run:
         scratch = stack.enter_context(connection.scratch_folder())
         pool = NodePool(plan.capacity, sum(nodes), paths + plan.files_of_users(), scratch)
         stack.callback(pool.close)
+        if connection.is_embedded():
+            ray_compat.start_trains_coordinator()
         pool.gather(max(nodes), job.node_timeout)
         hardware = list(pool.hardware.values())
         for message in pool.notes:
@@ -262,9 +265,12 @@ class Run:
         if plan.capacity.gpus and not self.on_gpu:
             plan.note("Ray lists GPUs on the nodes, but they have no NVIDIA driver, so the ranks ran on their CPUs.")
         pool.start(max(ranks // needed for ranks, needed in shapes), plan.preload(self.on_gpu))
-        from feedbench.orchestrator.sweep.tune import sweep  # while the workers start
-
         self._open(hardware)
+        pool.let_workers_start()
+        from feedbench.orchestrator.sweep.tune import sweep
+
+        if connection.is_embedded() and plan.needs_ray():
+            ray_compat.start_datas_statistics()
         assert self.record
         scheduler = Scheduler(plan, self.record, self.trials, self.on_gpu, began)
         patience = job.node_timeout if plan.capacity.autoscales or job.given("node_timeout") else _REJOIN_SECONDS
