@@ -41,15 +41,11 @@ def shards_of_a_sample(cells: list[Cell], samples: int, whole: int, sample_bytes
 
 
 def promising(short_side: float, pixels: float, may_lose: bool) -> dict[str, Layout]:
-    """For pictures of about this size, by the endings of their names."""
+    """For pictures of about this size, by the endings of their names. The raw ones, which set loaders apart, first."""
     found = {"raw": Layout(encoding="raw")} if 3 * pixels <= _MOST_RAW_BYTES else {}
-    jpeg = f"jpeg:{RESIZED_JPEG_QUALITY}"
-    for side in _SHORT_SIDES if may_lose else ():
-        if short_side > _WORTH_SHRINKING * side:
-            found[str(side)] = Layout(resize=side, encoding=jpeg)
-    if may_lose and short_side > _WORTH_SHRINKING * _SHORT_SIDES[-1]:
-        found[f"{_SHORT_SIDES[-1]}-raw"] = Layout(resize=_SHORT_SIDES[-1], encoding="raw")
-    return found
+    sides = [side for side in _SHORT_SIDES if may_lose and short_side > _WORTH_SHRINKING * side]
+    found |= {f"{side}-raw": Layout(resize=side, encoding="raw") for side in sides[-1:]}
+    return found | {str(side): Layout(resize=side, encoding=f"jpeg:{RESIZED_JPEG_QUALITY}") for side in sides}
 
 
 def source_settings(data: Prepared) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def fresh_at(data_dir, epoch, size, plan):
     return loader
 
 
-@pytest.mark.parametrize("width", [256, 96])
+@pytest.mark.parametrize("width", [256, 64])
 @pytest.mark.parametrize(("rows", "block_rows"), [(3000, 1024), (500_000, 128), (400_001, 1024), (200_000, 2)])
 def test_the_order_is_a_permutation_that_shuffles_well(rows, block_rows, width):
     epoch = Order(Blocks(np.append(np.arange(0, rows, block_rows), rows), width), seed=0, epoch=1, shuffle=True)

@@ -113,7 +113,7 @@ def test_a_bad_setting_is_refused(given):
 
 @pytest.fixture
 def many_blocks(tokenizer, monkeypatch):
-    """1,000 record batches, and so eleven windows."""
+    """1,000 record batches, and so many windows."""
     monkeypatch.setattr("feedbench.actors.prepare.formats.columnar._RECORD_BATCH_BYTES", 1000)
     texts = [f"{n} " + "x" * (n % 190) for n in range(10_007)]
     return feedbench.prepare(input=write_jsonl("a.jsonl", texts), tokenizer=tokenizer, formats="arrow", shards=7)

@@ -112,8 +112,8 @@ def test_a_name_that_is_not_there_gets_the_nearest(photos):
 
 
 def test_what_is_worth_trying():
-    assert list(promising(375, 375 * 500, may_lose=True)) == ["raw", "256", "256-raw"]
-    assert list(promising(1500, 1500 * 2000, may_lose=True)) == ["512", "256", "256-raw"]
+    assert list(promising(375, 375 * 500, may_lose=True)) == ["raw", "256-raw", "256"]
+    assert list(promising(1500, 1500 * 2000, may_lose=True)) == ["256-raw", "512", "256"]
     assert list(promising(375, 375 * 500, may_lose=False)) == list(promising(64, 64 * 64, may_lose=True)) == ["raw"]
 
 

@@ -21,7 +21,7 @@ from feedbench.actors.loaders.arrow_loader.files import REMEDY
 from feedbench.actors.loaders.arrow_loader.order import Blocks
 from feedbench.actors.loaders.arrow_loader.rows import Column, Located, Memory, has_sound_offsets
 
-_BLOCKS_IN_A_WINDOW = 96
+_BLOCKS_IN_A_WINDOW = 64
 _REQUESTS_IN_FLIGHT = 64
 _MOST_WINDOWS = 256  # that can be held at once. Only those in use take memory: three, unless batches are larger
 _ALIGNMENT = 64

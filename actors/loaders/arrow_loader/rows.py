@@ -29,10 +29,10 @@ class Memory:
         self._buffers, self._first = buffers, np.frombuffer(lowest, np.uint8)
         self.bytes = as_strided(self._first, (self._size,), (1,), writeable=False).data
 
-    def rows(self, kind: np.dtype[Any], width: int) -> np.ndarray:
-        """Row n is the `width` numbers that begin n bytes from the base."""
-        shape = self._size - width * kind.itemsize + 1, width
-        return as_strided(np.ndarray(1, kind, self._first), shape, (1, kind.itemsize))
+    def items(self, width: int) -> np.ndarray:
+        """Item n is the `width` bytes that begin n bytes from the base."""
+        first = np.ndarray(1, f"V{width}", self._first) if width <= len(self._first) else np.empty(0)
+        return as_strided(first, (self._size - width + 1,), (1,))
 
 
 class Column:
@@ -44,12 +44,12 @@ class Column:
         number = kind.value_type if self._is_list else kind
         if not (self.varies or pa.types.is_integer(number) or pa.types.is_floating(number)):
             raise UsageError(f"the column {field.name!r} is of type {kind}, which ArrowLoader does not read.")
-        dtype = np.dtype(np.int32 if self.varies else _numpy_type(number))
-        self._stride = dtype.itemsize * (kind.list_size if self._is_list else 1)
-        self._rows = memory.rows(dtype, kind.list_size if self._is_list else 2 if self.varies else 1)
+        self._type = np.dtype(np.int32 if self.varies else _numpy_type(number))
+        self._stride = self._type.itemsize * (kind.list_size if self._is_list else 1)
+        self._items = memory.items(2 * self._stride if self.varies else self._stride)
         self.read: Callable[[np.ndarray], Any] = np.ndarray.copy
         if self._is_list:
-            self.read = self._rows.__getitem__
+            self._type, self.read = np.dtype((self._type, (kind.list_size,))), self._lists
         elif self.varies:
             self.read = self._texts if pa.types.is_string(kind) else self._views if lends_bytes else self._bytes
 
@@ -63,9 +63,11 @@ class Column:
         places = addresses[:, 0].take(batches) + within * self._stride
         if self._is_list:
             return places
-        if self.varies:
-            return self._rows[places] + addresses[:, 1].take(batches)[:, None]
-        return self._rows[:, 0][places]
+        found = self._items[places].view(self._type)
+        return found.reshape(-1, 2) + addresses[:, 1].take(batches)[:, None] if self.varies else found
+
+    def _lists(self, places: np.ndarray) -> np.ndarray:
+        return self._items[places].view(self._type)
 
     def _views(self, spans: np.ndarray) -> list[memoryview]:
         content = self._memory.bytes

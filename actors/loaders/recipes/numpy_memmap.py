@@ -18,7 +18,7 @@ class Tokens:
         self._rows = np.asarray(mapped).reshape(-1, manifest.seq_len)  # a plain array is quicker to index
 
     def __getitem__(self, ids: np.ndarray) -> Any:
-        return self._pipeline.tensors(self._pipeline.arrays({"id": ids, "tokens": self._rows[ids]}))
+        return self._pipeline.tensors(self._pipeline.arrays({"id": ids, "tokens": self._rows.take(ids, 0)}))
 
 
 class InTheLoop:
