@@ -22,6 +22,7 @@ from feedbench.actors.contracts.record import load_trial
 from feedbench.actors.loaders import BUILT_IN
 from feedbench.actors.prepare import sample
 
+_LOADERS = [name for name in BUILT_IN if name not in ("memmap", "grain", "spdl")]
 _SAMPLES = 50_000
 _WAITS = f"{ROOT}/benchmarks/known.py:waits"
 
@@ -46,7 +47,7 @@ def _projection(data_dir, loaders, samples, **settings):
 def local():
     """1 ms a photo: a whole epoch; two windows' errors; the share that they read; the epoch's own tenths against it"""
     _photos("small-photos", _SAMPLES, 240, 320)
-    _projection("small-photos", list(BUILT_IN), _SAMPLES, transform=_WAITS)
+    _projection("small-photos", _LOADERS, _SAMPLES, transform=_WAITS)
 
 
 def delayed():
@@ -67,7 +68,7 @@ def delayed():
 def decoding():
     """as local, on 20,000 larger photos with the shared transform"""
     _photos("photos", 20_000)
-    _projection("photos", list(BUILT_IN), 20_000)
+    _projection("photos", _LOADERS, 20_000)
 
 
 def _answer(*flags):

@@ -1,6 +1,6 @@
 """Every command from start to exit, Ray's start and end included.
 
-python -m benchmarks.commands [interfaces sizes start]
+python -m benchmarks.commands [interfaces images start]
 """
 
 import json
@@ -14,7 +14,7 @@ from statistics import median
 from benchmarks.common import ROOT, WORK, main, pictures, row, shell, source_code, timed, tokenizer
 from benchmarks.local_cluster import LocalCluster
 
-COMMANDS = ("prepare", "run", "audit", "tune", "report", "compare")
+COMMANDS = ("prepare", "run", "audit", "tune", "report", "compare", "doctor")
 
 
 def _calls(source, modality="text"):
@@ -30,6 +30,7 @@ def _calls(source, modality="text"):
         "tune": ([], grid | {"output_dir": str(folder / "tune"), "loader": ["webdataset", "hf-map"]}),
         "report": ([results], {"html": str(folder / "page.html")}),
         "compare": ([results, results], {}),
+        "doctor": ([], {"data_dir": data}),
     }
 
 
@@ -60,11 +61,12 @@ def _show(name, way, calls):
 
 
 def interfaces():
-    """seconds on 256 documents, by interface. The submitted jobs find their cluster running"""
+    """seconds on 2,500 documents and on 25,000, by interface. The submitted jobs find their cluster running"""
     row("", *COMMANDS)
-    _show("Python", _from_python, _calls(source_code(256)))
-    _show("shell", _from_shell, calls := _calls(source_code(256)))
-    _show("job file", _from_job_file, calls)
+    for count in (2500, 25_000):
+        _show(f"Python, {count:,}", _from_python, _calls(source_code(count)))
+        _show(f"shell, {count:,}", _from_shell, calls := _calls(source_code(count)))
+        _show(f"job file, {count:,}", _from_job_file, calls)
     with LocalCluster() as cluster:
 
         def submit(*words):
@@ -72,19 +74,15 @@ def interfaces():
             log, _ = job.communicate()
             assert not job.returncode, log
 
-        _show("ray job submit", lambda *call: timed(submit, *_words(*call)), _calls(source_code(256)))
+        _show("ray job submit, 2,500", lambda *call: timed(submit, *_words(*call)), _calls(source_code(2500)))
         row("submitting `true`", f"{timed(submit, 'true'):.1f}")
 
 
-def sizes():
-    """seconds from the shell, on 256 samples and on ten times the built-in sample"""
+def images():
+    """seconds from the shell, on 700 pictures of 300 x 200 and on 7,000"""
     row("", *COMMANDS)
-    for modality in ("text", "tokens"):
-        for count in (256, 80_000):
-            _show(f"{modality}, {count:,}", _from_shell, _calls(source_code(count), modality))
-    for modality in ("images", "image+text"):
-        for count in (256, 20_000):
-            _show(f"{modality}, {count:,}", _from_shell, _calls(pictures(count, 200, 300), modality))
+    for count in (700, 7000):
+        _show(f"{count:,}", _from_shell, _calls(pictures(count, 200, 300), "images"))
 
 
 def start():
@@ -100,4 +98,4 @@ def start():
 
 
 if __name__ == "__main__":
-    main([interfaces, sizes, start])
+    main([interfaces, images, start])

@@ -125,6 +125,16 @@ def swept(cluster, project, tokenizer, tmp_path_factory):
     return trials(cluster.home / "feedbench/results/raw")  # a relative path left the job's temporary copy
 
 
+@pytest.mark.long
+def test_an_imitated_store_serves_ranks_and_tasks_on_two_nodes(cluster, project, data_dir, tmp_path):
+    grid = "--loader", "arrow", "ray", "--ranks", 4, "--num-workers", 1, "--batch-size", 8, "--step", "none"
+    where = "--data-dir", data_dir, "--dataset", "text", "--imitate-storage", "5:50", "--output-dir", tmp_path
+    finish(cluster.submit("python", "jobs/benchmark.py", *grid, *where, "--smoke-test", folder=project))
+    assert [places(record) for record in trials(tmp_path)] == [set(WORKERS)] * 2
+    for cell in feedbench.report(tmp_path).cells:
+        assert (cell["epochs"][0]["unique"] >= 208, cell["requests"] >= 12) == (True, True)
+
+
 def test_prepare_and_a_sweep_through_ray_job_submit(cluster, swept):
     records = swept
     assert [(record.error, record.foreign_cpus) for record in records] == [(None, 0)] * 4
