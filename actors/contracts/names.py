@@ -7,6 +7,7 @@ FORMATS: tuple[Format, ...] = get_args(Format)
 SHARDED_FORMATS = FORMATS[:5]  # which prepare writes unless it is told otherwise
 UNCOMPRESSED_FORMATS: tuple[Format, ...] = ("arrow", "files", "memmap")  # their readers take the bytes as they lie
 INDEX_FILE, MEMMAP_FILE = "index.json", "tokens.bin"
+ARROW_INDEX = ".index.json"  # hidden, since Arrow's and Hugging Face's readers take a folder's other files for shards
 OWN_DATA = "own"  # in place of a data set's name
 PLAIN_LOADER = "torch"
 OUR_LOADER = "arrow"

@@ -38,9 +38,15 @@ def loss_of(shards: list[Changes]) -> Loss | None:
         return None
     pictures = sum(each.pictures for each in changed)
     error = sum(each.pictures * float(np.mean(each.squared_errors)) for each in changed) / pictures
-    return Loss(
-        pictures=pictures, psnr_db=round(min(10 * math.log10(255**2 / error), _MOST_DB) if error else _MOST_DB, 1)
-    )
+    return Loss(pictures=pictures, psnr_db=decibels(error))
+
+
+def decibels(squared_error: float) -> float:
+    return round(min(10 * math.log10(255**2 / squared_error), _MOST_DB) if squared_error else _MOST_DB, 1)
+
+
+def squared_error(decibels: float) -> float:
+    return 255**2 / 10 ** (decibels / 10)
 
 
 class Recoder:
@@ -104,7 +110,11 @@ def _encoded(pixels: np.ndarray, kind: str, quality: int) -> bytes:
     return file.getvalue()
 
 
-def growth(layout: Layout, pictures: list[bytes]) -> float:
-    """How many times as large these become."""
+def recoded_bytes(layout: Layout, some: list[bytes], pictures: int, source_bytes: int) -> int:
+    """About how large all the pictures become. Only a JPEG of the same size follows the size of its source."""
+    if not some:
+        return source_bytes
     recoder = Recoder(layout, shards=_MEASURED_PICTURES)
-    return sum(len(recoder.picture(data)) for data in pictures) / sum(map(len, pictures)) if pictures else 1
+    size = sum(len(recoder.picture(data)) for data in some)
+    follows = layout.encoding != "raw" and not layout.resize
+    return size * source_bytes // sum(map(len, some)) if follows else size * pictures // len(some)

@@ -117,7 +117,9 @@ def _sentences(contest: LayoutContest, label: Label) -> Iterator[str]:
             "Its tokens are the same, but its batches are not: documents are joined end to end, where text is padded "
             "and cut"
         )
-    cost = f"In full, {chosen.name} takes {size(chosen.bytes_per_sample * chosen.full_samples)} as {chosen.format}"
+    is_a_part = chosen.info.is_part_of_unknown or (chosen.info.sample_of and base.info.is_part_of_unknown)
+    extent = "For the part that --limit took of an input of unknown size" if is_a_part else "In full"
+    cost = f"{extent}, {chosen.name} takes {size(chosen.bytes_per_sample * chosen.full_samples)} as {chosen.format}"
     if chosen.prepare_seconds:
         cost += f", and about {duration(chosen.prepare_seconds)} to prepare"
     yield cost + (f", which {_epochs(chosen.payback_epochs)} epochs pay back" if chosen.payback_epochs else "")

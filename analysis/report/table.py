@@ -260,10 +260,12 @@ def _mixture(result: CellResult) -> str:
 
 def small_print(results: Results) -> list[str]:
     rows = in_reading_order(results)
-    lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in rows)]
+    shown = [result for result in rows if result.cell.dataset not in results.samples_of_tune]
+    lines = [text for mark, text in MARKS.items() if any(mark in result.marks for result in shown)]
     if any(verdict(result) == "partial" for result in rows):
         lines.append("partial: the audit found nothing, but saw no whole epoch")
     if results.layouts:
+        lines.append("gain: round for round, and so not the ratio of the medians shown")
         lines.append("payback: the epochs after which a layout has saved the time that it takes to prepare")
     lines += [f"mixture of {result.cell.name}: {_mixture(result)}" for result in rows if result.sources]
     if results.run.command == "audit":

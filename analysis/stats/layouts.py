@@ -65,17 +65,18 @@ def _mixes(entries: list[Entry]) -> bool:
 
 
 def _are_of_one_source(first: DatasetInfo, second: DatasetInfo) -> bool:
-    """A copy of the input has another digest, but as many samples."""
     is_the_same_input = (first.source or first.fingerprint) == (second.source or second.fingerprint)
-    if first.modality == second.modality:
-        return is_the_same_input or first.samples == second.samples
-    return is_the_same_input and {first.modality, second.modality} == {"text", "tokens"}
+    return is_the_same_input and (
+        first.modality == second.modality or {first.modality, second.modality} == {"text", "tokens"}
+    )
 
 
 def why_not_compared(run: RunRecord, first: str, second: str) -> str | None:
     one, other = run.datasets[first], run.datasets[second]
     if not _are_of_one_source(one, other):
-        return "they are not of the same input, as far as their manifests show"
+        if one.source and other.source:
+            return "they were not prepared from the same files"
+        return "feedbench 0.5 or earlier did not record the input. If it is the same, prepare again with --force"
     if one.tokenizer != other.tokenizer:
         return "their tokenizers differ"
     lengths = [each.seq_len or run.job.get("seq_len") for each in (one, other)]

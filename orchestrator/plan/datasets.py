@@ -61,7 +61,7 @@ def _missing(job: Job, folder: str, name: str, present: list[str]) -> str:
         return f"{folder} is one data set. Give the folder above it as --data-dir."
     if name not in MODALITIES:
         there = suggest(name, present or list(MODALITIES))
-        return f"{folder} has no data set called {name!r}. {there} To make it: feedbench prepare --name {name}"
+        return f"{folder} has no data set called {name!r}. {there}"
     there = f", only {', '.join(present)}" if present else ""
     source = "" if has_default_input() else " --input PATH"
     target = f" --output-dir {job.data_dir}" if job.given("data_dir") else ""
@@ -86,6 +86,6 @@ def of_small_shards(data: Prepared, cells: list[Cell]) -> str | None:
         else "measure on more data in shards of 50 MB"
     )
     return (
-        f"The shards are small for an object store, at {size(each)} each. That can halve the speed of "
+        f"The shards of {cells[0].dataset} are small for an object store, at {size(each)} each. That can halve the speed of "
         f"{' and '.join(slowed)}, against shards of 50 MB. For a fair ranking, {remedy}."
     )

@@ -15,7 +15,7 @@ from feedbench.actors.contracts.in_place import InPlace
 from feedbench.actors.contracts.job import Command, Job
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.modality import MODALITIES
-from feedbench.actors.contracts.names import INDEX_FILE, OUR_LOADER, SHARDED_FORMATS
+from feedbench.actors.contracts.names import ARROW_INDEX, OUR_LOADER, SHARDED_FORMATS
 from feedbench.actors.contracts.script import ScriptLoader, is_script
 from feedbench.actors.contracts.secrets import without_secrets
 from feedbench.actors.contracts.trial import Cell
@@ -214,7 +214,7 @@ class Grid:
             raise UsageError(f"the library of {loader} misreads the {mark!r} in {data.folder}. Rename that folder.")
         if not data.manifest.built_in_sample or data.is_compressed:  # the sample gains a format when that is needed
             data.path(data.format_of(*built_in.formats))
-        lacks_index = "arrow" in data.manifest.formats and f"arrow/{INDEX_FILE}" not in data.manifest.files
+        lacks_index = "arrow" in data.manifest.formats and f"arrow/{ARROW_INDEX}" not in data.manifest.files
         if loader == OUR_LOADER and lacks_index and (imitated or storage.is_remote(data.folder)):
             raise UsageError(
                 f"on a store {loader} needs an index, which {data.folder} lacks. Run prepare again with --force."

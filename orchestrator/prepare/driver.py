@@ -25,6 +25,7 @@ from feedbench.orchestrator.config.paths import lasting
 from feedbench.orchestrator.config.prepare_job import DEFAULT_INPUT, PrepareJob, has_default_input
 from feedbench.orchestrator.console import note, say
 from feedbench.orchestrator.prepare import data_lock, integrity, ownership
+from feedbench.orchestrator.prepare.lineage import lineage
 from feedbench.orchestrator.prepare.passes import SKIPPED_FILE, WORK_VERSION, Passes
 from feedbench.orchestrator.prepare.publishing import Change
 from feedbench.orchestrator.prepare.room import Room
@@ -106,10 +107,10 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
         for name, data in tokenizer_files.items():
             files[f"tokenizer/{name}"] = write_summed(f"{staging.new}/tokenizer/{name}", data)
         files = {name: file for name, file in files.items() if entry_of(name) not in scope.kept}
+        content |= lineage(job, found.files, content) if inputs else {"source": f"built-in {job.modality}"}
         if current and not scope.replaces:
-            content["prepare_seconds"] = current.manifest.prepare_seconds | content["prepare_seconds"]
+            content["prepare_seconds"] = content["prepare_seconds"] | current.manifest.prepare_seconds
         manifest = Manifest(
-            source=_source(job, found) if inputs else f"built-in {job.modality}",
             modality=job.modality,
             fingerprint=fingerprint,
             inputs=[redact(text.encode(errors="replace").decode()) for text in inputs],
@@ -135,15 +136,8 @@ def _summary(manifest: Manifest) -> str:
         f"{count(manifest.samples, 'sample')} in {count(len(manifest.shard_samples), 'shard')} "
         f"{'in random order ' if manifest.shuffled else ''}as {', '.join(manifest.formats)} "
         f"({size(sum(manifest.files.values()))})"
-        + (f", {fidelity_in_words(manifest.loss)}" if manifest.layout.recodes else "")
+        + (f", {fidelity_in_words(manifest.loss)}" if manifest.layout.recodes or manifest.loss else "")
     )
-
-
-def _source(job: PrepareJob, found: Survey) -> str:
-    digest = hashlib.sha256(ascii((job.text_field, job.image_field)).encode())
-    for file in found.files:
-        digest.update(ascii(file).encode())
-    return digest.hexdigest()
 
 
 def _scope(job: PrepareJob, current: Prepared | None, fingerprint: str) -> _Scope:

@@ -13,7 +13,7 @@ from typing import Any
 from feedbench.actors.contracts import storage
 from feedbench.actors.contracts.checksums import FileSum, write_summed
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.contracts.names import INDEX_FILE, Format
+from feedbench.actors.contracts.names import Format
 from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.modalities.chat import Chat
 from feedbench.actors.prepare import recode, tasks
@@ -39,7 +39,7 @@ from feedbench.orchestrator.prepare.task_runner import TaskRunner
 SKIPPED_FILE = "skipped.jsonl"
 WORK_VERSION = 5  # raised whenever pieces are cut or spooled otherwise, so that older unfinished work is not taken up
 _SKIPS_SHOWN = 5
-_PICTURES_TRIED = 12
+_PICTURES_TRIED = 64
 _REMOTE_BATCH_BYTES = 256 << 10
 
 
@@ -233,10 +233,9 @@ class Passes:
             )
         spooled_bytes = sum(spooled.bytes for spooled in self._spools.values())
         total_bytes = spooled_bytes * samples * per_sample // units
-        layout = self._job.layout
-        stored_bytes = (
-            int(total_bytes * recode.growth(layout, self._some_pictures())) if layout.recodes else total_bytes
-        )
+        layout, stored_bytes = self._job.layout, total_bytes
+        if layout.recodes:
+            stored_bytes = recode.recoded_bytes(layout, self._some_pictures(), samples, total_bytes)
         self._room.expect(stored_bytes, samples, 0 if self._is_counted else spooled_bytes, is_exact=not layout.recodes)
         sizes = sizes or shard_sizes(samples, stored_bytes, self._job.shards, self._job.shard_size)
         if sum(sizes) != samples:
@@ -269,7 +268,7 @@ class Passes:
         texts = {SKIPPED_FILE: "".join(json.dumps(entry) + "\n" for entry in self._skipped)} if self._skipped else {}
         for name in formats:
             if index := WRITERS[name].index([shard.indexes[name] for shard in written]):
-                texts[f"{name}/{INDEX_FILE}"] = json.dumps(index)
+                texts[f"{name}/{WRITERS[name].index_name}"] = json.dumps(index)
             if whole := WRITERS[name].joined_as:
                 parts = [file for file in files if file.startswith(f"{name}/")]
                 files = {file: each for file, each in files.items() if not file.startswith(f"{name}/")}
@@ -308,18 +307,21 @@ class Passes:
         return {name: round(scale * (shared + seconds), 3) for name, seconds in own.items()}
 
     def _some_pictures(self) -> list[bytes]:
-        """From all over the input."""
+        """Drawn at random, since a regular step may keep to one kind."""
+        rng = random.Random(0)
         if self._is_counted:
-            files = self._parts[:: math.ceil(len(self._parts) / _PICTURES_TRIED)]
+            files = rng.sample(self._parts, min(len(self._parts), _PICTURES_TRIED))
             batches = checked_batches(files, self._reading, SpoolStats())
         else:
-            firsts = [
-                SpoolSlice(tasks.spool_path(self._staging.work, name), batch, row, row + 1)
+            whole = [
+                SpoolSlice(tasks.spool_path(self._staging.work, name), batch, 0, units)
                 for name, spooled in self._spools.items()
                 for batch, units in enumerate(spooled.batch_units)
-                for row in {0, units // 2}
             ]
-            batches = spooled_batches(firsts[:: math.ceil(len(firsts) / _PICTURES_TRIED)])
+            drawn = rng.choices(whole, [each.stop for each in whole], k=_PICTURES_TRIED)
+            batches = spooled_batches(
+                [each._replace(start=(row := rng.randrange(each.stop)), stop=row + 1) for each in drawn]
+            )
         return [data for batch in batches for data in batch["image"].to_pylist()]
 
     def _numbered(self) -> tuple[list[str] | None, dict[str, int]]:

@@ -220,7 +220,9 @@ class Run:
     def _described(self, name: str, data: Prepared) -> DatasetInfo:
         info = DatasetInfo.of(data, asdict(self.plan.sharding) if self.plan.sharding else None)
         if sample := self.plan.layouts.get(name):
-            return info.model_copy(update={"sample_of": sample.of, "prepare_command": redact(sample.command)})
+            return info.model_copy(
+                update={"sample_of": sample.of, "prepare_command": redact(sample.command), "is_part_of_unknown": False}
+            )
         return info
 
     def _script(self, cell: Cell) -> str:

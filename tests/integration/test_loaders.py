@@ -1,5 +1,8 @@
 """Every built-in loader, on awkward shapes and on every modality."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -51,7 +54,10 @@ def test_litdata_on_threads(data_dir):
 
 def test_grain_and_spdl_in_processes(data_dir):
     shape = {"ranks": 2, "num_workers": 2, "batch_size": 8, "options": {"backend": "process"}}
-    assert_conforms(feedbench.audit(loader=["grain", "spdl"], dataset="text", data_dir=data_dir, **shape).cells, 211)
+    assert_conforms(
+        cells := feedbench.audit(loader=["grain", "spdl"], dataset="text", data_dir=data_dir, **shape).cells, 211
+    )
+    assert subprocess.run([sys.executable, cells[0]["script"]], capture_output=True, text=True, check=True).stderr == ""
 
 
 def test_the_memory_map(data_dir):

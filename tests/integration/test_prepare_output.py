@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 import xxhash
@@ -60,7 +61,7 @@ def _litdata(folder):
 
 
 def _arrow(folder):
-    return (row for file in sorted(folder.iterdir()) for row in pa.ipc.open_file(file).read_all().to_pylist())
+    return pyarrow.dataset.dataset(folder, format="arrow").to_table().to_pylist()
 
 
 @pytest.mark.parametrize("modality", ["text", "tokens", "images", "image+text"])
@@ -131,6 +132,10 @@ def test_shards_are_equal_and_take_each_unit_once(batches, per_sample, data):
         assert [shard.first_id for shard in shards] == np.cumsum([0, *sizes[:-1]]).tolist()
 
 
+def untimed(data):
+    return data.manifest.model_dump(exclude={"prepare_seconds"})
+
+
 def snapshot(folder="data-output/text"):
     files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
     return {str(p.relative_to(folder)): (hashlib.sha256(p.read_bytes()).digest(), p.stat().st_mtime_ns) for p in files}
@@ -179,7 +184,10 @@ def test_the_shards_do_not_depend_on_the_number_of_tasks(prepare):
     prepare(formats=formats)
     with tasks_in_this_process():
         prepare(formats=formats, output_dir="serial")
-    assert {k: v[0] for k, v in snapshot().items()} == {k: v[0] for k, v in snapshot("serial/text").items()}
+    folders = "data-output/text", "serial/text"
+    first, second = ({k: v[0] for k, v in snapshot(each).items() if k != "manifest.json"} for each in folders)
+    assert first == second
+    assert untimed(open_prepared(folders[0])) == untimed(open_prepared(folders[1]))
 
 
 def test_a_failed_prepare_leaves_the_earlier_one(prepare):
@@ -494,7 +502,7 @@ def test_a_data_set_without_checksums_is_kept_and_gets_them_by_force(prepare, ca
     Path(data.folder, "manifest.json").write_text(data.manifest.model_dump_json(exclude={"checksums"}))
     assert prepare().manifest.checksums == {}
     assert "only sizes are compared" in capfd.readouterr().err
-    assert prepare(force=True, formats="mds").manifest == data.manifest
+    assert untimed(prepare(force=True, formats="mds")) == untimed(data)
 
 
 def test_force_reads_the_input_again_and_takes_up_no_unfinished_work(prepare, monkeypatch):

@@ -52,9 +52,9 @@ class TestOnS3:
         )
         cells = {cell["loader"]: cell for cell in feedbench.report("s3://bucket/results").cells}
         assert {name: cell["error"] or cell["verdict"] for name, cell in cells.items()} == dict.fromkeys(
-            ["webdataset", "streaming", "ray", "hf", "hf-map", "litdata"], "pass"
+            ["webdataset", "streaming", "ray", "hf", "hf-map", "litdata", "arrow"], "pass"
         )
-        assert any("arrow is left out" in note for note in results.notes)
+        assert any("spdl is left out" in note for note in results.notes)
         fetched = {name: [epoch["fetched_bytes"] for epoch in cell["epochs"]] for name, cell in cells.items()}
         sizes = {name: sum(storage.sizes(f"s3://bucket/data/text/{name}").values()) for name in ("webdataset", "mds")}
         assert fetched["webdataset"] == [sizes["webdataset"]] * 2

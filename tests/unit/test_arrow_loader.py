@@ -118,6 +118,10 @@ def test_it_needs_no_ray(data_dir):
 def test_what_it_cannot_serve_is_refused(data_dir):
     with pytest.raises(UsageError, match="reads a folder or an s3"):
         ArrowLoader("gs://bucket/text/arrow", 8)
+    with pytest.raises(UsageError, match=r"Name its folder .*text/arrow"):
+        ArrowLoader(data_dir / "text", 8)
+    with pytest.raises(UsageError, match="there is no folder"):
+        ArrowLoader(data_dir / "txet/arrow", 8)
     Path("a.arrow").write_bytes((data_dir / "text/arrow/shard-000000.arrow").read_bytes()[:-30])
     with pytest.raises(UsageError, match="not a whole Arrow file"):
         ArrowLoader(".", 8)

@@ -164,10 +164,19 @@ def test_arrow_resumes_on_s3_at_once_and_on_other_ranks(many_blocks):
 def test_arrow_names_what_is_wrong_on_s3(many_blocks):
     files, shard = served_files(many_blocks), "data/arrow/shard-000003.arrow"
     faults = {
-        "has no index.json": {key: path for key, path in files.items() if "index" not in key},
+        "has no .index.json": {key: path for key, path in files.items() if "index" not in key},
         "cannot read .*000003": {key: path for key, path in files.items() if key != shard},
         "000003.arrow is damaged": files | {shard: files["data/arrow/shard-000001.arrow"]},
     }
     for expected, served in faults.items():
         with serving(served), pytest.raises(UsageError, match=expected):
             checked_ids(ArrowLoader(ARROW, 64))
+    slips = {
+        "s3://other/data/arrow": "NoSuchBucket",
+        ARROW.removesuffix("/arrow"): "Name its folder",
+        f"{ARROW}s": "holds no",
+    }
+    with serving(files):
+        for path, expected in slips.items():
+            with pytest.raises(UsageError, match=expected):
+                ArrowLoader(path, 64)

@@ -68,6 +68,15 @@ def test_any_picture_is_called_exact_only_if_it_is(kind, size, resize, encoding)
     assert bool(recoder.changes.pictures) == (encoding == "jpeg:80" or min(size) > (resize or 99))
 
 
+def test_a_layout_of_a_lossy_layout_is_no_more_exact_than_that(photos):
+    source, small = feedbench.prepare(**photos), feedbench.prepare(**photos, name="small", resize=100)
+    raw = feedbench.prepare(**photos | {"input": small.path("parquet")}, name="raw", encoding="raw").manifest
+    assert (raw.source, raw.loss) == (source.manifest.source, small.manifest.loss)
+    again = feedbench.prepare(**photos | {"input": small.path("parquet")}, name="again", encoding="jpeg:30").manifest
+    assert again.loss.psnr_db < small.manifest.loss.psnr_db
+    assert feedbench.prepare(**photos | {"input": "photos/0"}, name="other").manifest.source != raw.source
+
+
 def test_a_part_knows_the_size_of_the_whole(photos):
     assert feedbench.prepare(**photos, limit=4).manifest.full_samples == 12
     assert feedbench.prepare(**photos, limit=40).manifest.full_samples is None
@@ -158,6 +167,13 @@ def test_a_layout_that_gains_nothing_is_not_worth_a_change():
     assert results_of(raw=(1010, None), images=(1000, None)).advice[-1].text.startswith("Keep images")
 
 
+def test_a_part_of_an_input_of_unknown_size_is_not_called_the_whole(tokenizer):
+    data = feedbench.prepare(input=write_jsonl("a.jsonl", "abcdef"), tokenizer=tokenizer, limit=3, formats="arrow")
+    assert DatasetInfo.of(data).is_part_of_unknown
+    results = results_of(images=(1000, None), raw=(4000, None, {"is_part_of_unknown": True}))
+    assert "input of unknown size, raw takes" in results.advice[-1].text
+
+
 def test_other_data_is_not_compared():
-    results = results_of(images=(1000, None), other=(4000, None, {"source": "two", "samples": 99}))
+    results = results_of(images=(1000, None), other=(4000, None, {"source": "two"}))
     assert not results.layouts and "images and other are not compared" in results.notes[-1]

@@ -22,6 +22,10 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 def find_shards(folder: Path) -> list[Path]:
     files = sorted(file for file in folder.glob("*.arrow") if not file.name.startswith("."))
+    if not folder.is_dir():
+        raise UsageError(f"there is no folder {folder}.")
+    if not files and (folder / "arrow").is_dir():
+        raise UsageError(f"{folder} is a whole data set. Name its folder {folder / 'arrow'}.")
     if not files:
         raise UsageError(f"{folder} holds no .arrow files. Write them with feedbench prepare --formats arrow.")
     if listed := _listed_sizes(folder) or _listed_sizes(folder.resolve()):

@@ -13,9 +13,9 @@ import orjson
 import pyarrow as pa
 from obstore.exceptions import BaseError
 
-from feedbench.actors.contracts import s3
+from feedbench.actors.contracts import s3, storage
 from feedbench.actors.contracts.errors import UsageError
-from feedbench.actors.contracts.names import INDEX_FILE
+from feedbench.actors.contracts.names import ARROW_INDEX
 from feedbench.actors.contracts.store_errors import StoreError
 from feedbench.actors.loaders.arrow_loader.files import REMEDY
 from feedbench.actors.loaders.arrow_loader.order import Blocks
@@ -44,6 +44,18 @@ def _client(folder: str) -> Any:
 
 def _cannot_read(location: str, error: Exception) -> StoreError:
     return StoreError(f"cannot read {location}: {str(error).partition(chr(10))[0].rstrip('.')}.")
+
+
+def _lacks_an_index(folder: str) -> UsageError:
+    names = storage.children(folder)  # which raises if there is no such bucket
+    if any(name.endswith(".arrow") for name in names):
+        return UsageError(
+            f"{folder} has no {ARROW_INDEX}. Copy that hidden file too. If feedbench 0.5 or earlier wrote the data, "
+            "run prepare again with --force."
+        )
+    if "arrow" in names:
+        return UsageError(f"{folder} is a whole data set. Name its folder {folder}/arrow.")
+    return UsageError(f"{folder} holds no .arrow files. Name the arrow folder of a prepared data set.")
 
 
 class SharedRows:
@@ -75,19 +87,16 @@ class RemoteStore(SharedRows):
     def __init__(self, folder: str, lends_bytes: bool = False) -> None:
         self._folder, self._client = folder, _client(folder)
         try:
-            index = orjson.loads(bytes(self._client.get(INDEX_FILE).bytes()))
+            index = orjson.loads(bytes(self._client.get(ARROW_INDEX).bytes()))
             self._schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(index["schema"])))
             self._names = [name for name, blocks in index["blocks"].items() for _ in blocks]
             self._offsets, self._sizes, rows = np.concatenate(list(index["blocks"].values())).T
         except FileNotFoundError:
-            raise UsageError(
-                f"{folder} has no {INDEX_FILE}. Name the arrow folder of a prepared data set, and if feedbench 0.5 or "
-                "earlier wrote that, run prepare again with --force."
-            ) from None
+            raise _lacks_an_index(folder) from None
         except BaseError as error:
-            raise _cannot_read(f"{folder}/{INDEX_FILE}", error) from error
+            raise _cannot_read(f"{folder}/{ARROW_INDEX}", error) from error
         except (ValueError, KeyError, TypeError, OSError) as error:
-            raise UsageError(f"{folder}/{INDEX_FILE} is damaged, or not of the arrow format. {REMEDY}") from error
+            raise UsageError(f"{folder}/{ARROW_INDEX} is damaged, or not of the arrow format. {REMEDY}") from error
         self.blocks, self.rows = Blocks(np.append(0, rows.cumsum()), _BLOCKS_IN_A_WINDOW), int(rows.sum())
         self._rooms = -(-self._sizes // _ALIGNMENT) * _ALIGNMENT
         slot_bytes = int(np.sort(self._rooms)[-_BLOCKS_IN_A_WINDOW:].sum())
@@ -128,7 +137,7 @@ class RemoteStore(SharedRows):
                 return [column.addresses(values) for column, values in pairs]
         except (ValueError, OSError, EOFError, pa.ArrowException):
             pass
-        raise UsageError(f"{self._folder}/{name} is damaged, or not the file that {INDEX_FILE} describes. {REMEDY}")
+        raise UsageError(f"{self._folder}/{name} is damaged, or not the file that {ARROW_INDEX} describes. {REMEDY}")
 
 
 class _Window:

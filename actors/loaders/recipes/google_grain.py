@@ -1,5 +1,7 @@
 """Grain over ArrayRecord: a true permutation, with whole batches made in its threads or in its processes."""
 
+import atexit
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -46,9 +48,16 @@ class Loader:
         self._done, self._restored = self._restored, 0
         if self._coming != (first := self._epoch * len(self) + self._done):
             self._iterator, self._coming = iter(self._from(first)), first
+            atexit.register(self._close, weakref.ref(self._iterator))
         for arrays in islice(self._iterator, len(self) - self._done):
             self._done, self._coming = self._done + 1, self._coming + 1
             yield pinned(self._ctx, self._ctx.pipeline.tensors(arrays))
+
+    @staticmethod
+    def _close(iterator: Any) -> None:
+        """Left until the interpreter ends, its processes leak their shared memory."""
+        if alive := iterator():
+            alive.close()
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self._epoch, "batches": self._done, "ranks": self._ctx.world_size}

@@ -35,7 +35,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         ctx, workers = self._ctx, max(self._ctx.num_workers, 1)
         load = _load_in_a_worker if self._processes else self._load
-        pipeline = (
+        stages = (
             PipelineBuilder[Any, Any]()
             .add_source(self.sampler)
             .pipe(
@@ -47,8 +47,8 @@ class Loader:
             .add_sink(ctx.options["prefetch_factor"] * workers)
             .build(num_threads=workers, max_failures=0, use_thread_output_queue=True)  # or it skips a batch that fails
         )
-        with pipeline.auto_stop():
-            for arrays in pipeline:
+        with stages.auto_stop():
+            for arrays in stages:
                 yield pinned(ctx, ctx.pipeline.tensors(arrays))
 
 

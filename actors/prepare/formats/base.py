@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import zstandard
 
+from feedbench.actors.contracts.names import INDEX_FILE
 from feedbench.actors.prepare.arrays import to_numbers
 
 _MOST_BUFFERS = 1024  # that one writev() takes
@@ -18,6 +19,7 @@ _MOST_BUFFERS = 1024  # that one writev() takes
 class Writer(ABC):
     """Writes one shard."""
 
+    index_name = INDEX_FILE
     joined_as: str | None = None  # the one file that the shards' files become, end to end
 
     def __init__(self, folder: Path, shard: int, samples: int, shards: int = 1, compresses: bool = False) -> None:

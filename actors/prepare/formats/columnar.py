@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedbench.actors.contracts.names import SHARD_COUNT
+from feedbench.actors.contracts.names import ARROW_INDEX, SHARD_COUNT
 from feedbench.actors.prepare.formats.base import Writer
 
 _RECORD_BATCH_BYTES = 1 << 20  # ArrowLoader fetches one with each request to an object store
@@ -33,6 +33,7 @@ class ParquetWriter(Writer):
 class ArrowWriter(Writer):
     """The index gives each record batch's offset, bytes and rows, so that a reader need not ask every shard."""
 
+    index_name = ARROW_INDEX
     _writer: Any = None
 
     def begin(self) -> None:
