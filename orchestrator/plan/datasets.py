@@ -86,6 +86,6 @@ def of_small_shards(data: Prepared, cells: list[Cell]) -> str | None:
         else "measure on more data in shards of 50 MB"
     )
     return (
-        f"The shards of {cells[0].dataset} are small for an object store, at {size(each)} each. That can halve the speed of "
-        f"{' and '.join(slowed)}, against shards of 50 MB. For a fair ranking, {remedy}."
+        f"The shards of {cells[0].dataset} are small for an object store, at {size(each)} each. That can halve "
+        f"the speed of {' and '.join(slowed)}, against shards of 50 MB. For a fair ranking, {remedy}."
     )

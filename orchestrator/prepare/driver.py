@@ -109,7 +109,9 @@ def prepare(job: PrepareJob, use_sample: bool = False) -> Prepared:
         files = {name: file for name, file in files.items() if entry_of(name) not in scope.kept}
         content |= lineage(job, found.files, content) if inputs else {"source": f"built-in {job.modality}"}
         if current and not scope.replaces:
-            content["prepare_seconds"] = content["prepare_seconds"] | current.manifest.prepare_seconds
+            content["prepare_seconds"] = dict(
+                sorted((content["prepare_seconds"] | current.manifest.prepare_seconds).items())
+            )
         manifest = Manifest(
             modality=job.modality,
             fingerprint=fingerprint,

@@ -304,7 +304,7 @@ class Passes:
         scale = max((time.perf_counter() - self._began) / busy, 1 / self._runner.cores)
         own = {name: sum(each.format_seconds[name] for each in written) for name in written[0].format_seconds}
         shared = busy - sum(own.values()) - sum(each.changes.measuring_seconds for each in written)
-        return {name: round(scale * (shared + seconds), 3) for name, seconds in own.items()}
+        return {name: round(scale * (shared + seconds), 3) for name, seconds in sorted(own.items())}
 
     def _some_pictures(self) -> list[bytes]:
         """Drawn at random, since a regular step may keep to one kind."""

@@ -1,6 +1,7 @@
 """Grain over ArrayRecord: a true permutation, with whole batches made in its threads or in its processes."""
 
 import atexit
+import gc
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -21,6 +22,8 @@ class Loader:
     def __init__(self, ctx: LoaderContext) -> None:
         self._ctx, self._epoch, self._done, self._restored = ctx, 0, 0, 0
         self._coming: int | None = None  # the iterator's next batch, counted over all epochs
+        self._iterator: Any = None
+        atexit.register(_close, weakref.ref(self))
         source = grain.sources.ArrayRecordDataSource(ctx.shards("array_record"), {"index_storage_option": "in_memory"})
         records = grain.MapDataset.source(source)
         mine, self.left_out = rank_share(ctx)
@@ -48,16 +51,9 @@ class Loader:
         self._done, self._restored = self._restored, 0
         if self._coming != (first := self._epoch * len(self) + self._done):
             self._iterator, self._coming = iter(self._from(first)), first
-            atexit.register(self._close, weakref.ref(self._iterator))
         for arrays in islice(self._iterator, len(self) - self._done):
             self._done, self._coming = self._done + 1, self._coming + 1
             yield pinned(self._ctx, self._ctx.pipeline.tensors(arrays))
-
-    @staticmethod
-    def _close(iterator: Any) -> None:
-        """Left until the interpreter ends, its processes leak their shared memory."""
-        if alive := iterator():
-            alive.close()
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self._epoch, "batches": self._done, "ranks": self._ctx.world_size}
@@ -66,6 +62,14 @@ class Loader:
         if state["ranks"] != self._ctx.world_size:
             raise ValueError(f"this state is for {state['ranks']} ranks, and there are {self._ctx.world_size}")
         self._epoch, self._done, self._restored = state["epoch"], state["batches"], state["batches"]
+
+
+def _close(loader: Any) -> None:
+    """Left until the interpreter ends, Grain's processes leak their shared memory."""
+    if (alive := loader()) is not None and alive._iterator:
+        alive._iterator.close()
+        alive._iterator = alive._coming = None
+        gc.collect()
 
 
 def make(ctx: LoaderContext) -> Any:
