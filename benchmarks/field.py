@@ -1,11 +1,13 @@
 """Every loader side by side, from a disk and from a store: python -m benchmarks.field [tokens memory images ...]"""
 
 import importlib
+import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -73,7 +75,9 @@ def tokens():
     _field(
         "warm", data, {"epochs": 3}, loader=loaders, num_workers=[0, 2], options={"grain": BACKENDS, "spdl": BACKENDS}
     )
-    _show("cold", _run(data, loader=["arrow", "memmap"], num_workers=[0, 2], cache="cold", repeats=5))
+    both = {"loader": ["arrow", "memmap"], "num_workers": 0, "repeats": 9}
+    _show("cold", _run(data, cache="cold", **both))
+    _show("warm, once read from the disk", _run(data, epochs=3, **both))
 
 
 def memory():
@@ -145,9 +149,10 @@ def seaweed():
     sys.path.insert(0, str(ROOT / "tests"))
     from s3_store import PRIVATE, far_away, pointed_at, s3_store, upload
 
-    data = feedbench.prepare(modality="images", input=photos(3000), shards=30, output_dir="shards-of-10")
+    data = feedbench.prepare(modality="images", input=photos(2000), shards=20, output_dir="shards-of-10")
     with tempfile.TemporaryDirectory(dir=WORK) as folder, s3_store(Path(folder), volumes=200) as real:
-        upload(data.folder, f"{PRIVATE}/photos/images")
+        with mock.patch.dict(os.environ, AWS_MAX_ATTEMPTS="9"):  # it refuses a write while it starts a new volume
+            upload(data.folder, f"{PRIVATE}/photos/images")
         with far_away(real) as port, pointed_at(port):
             theirs = _run(data, data_dir=f"{PRIVATE}/photos", loader=REMOTE, repeats=3)
             ours = _run(data, imitate_storage="30:99999", loader=REMOTE, repeats=3)

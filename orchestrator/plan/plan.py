@@ -31,6 +31,7 @@ from feedbench.orchestrator.plan.pace import pace
 
 _COPIED_BYTES, _COPIED_BYTES_FOR_A_READER = 256 << 20, 64 << 20
 _COPIED_SHARDS = 500
+_LAYOUT_EPOCH_SECONDS = 3  # a sample is large enough for the fastest loader, and so far too large for the slowest
 
 
 class Plan:
@@ -309,6 +310,7 @@ class Plan:
             options=self._options[cell.name],
             repeat=repeat,
             window_seconds=self.pace.window_seconds,
+            max_seconds=_LAYOUT_EPOCH_SECONDS if job.epochs and cell.dataset in self.layouts else None,
             whole_samples=whole_samples,
             nodes=1 if self.is_audit else self.capacity.nodes_for(cell.ranks),
             loader=self.loaders[cell.loader],

@@ -131,9 +131,10 @@ class Scheduler:
                 loaders = list(dict.fromkeys([*best, leaders[0].cell.loader]))
 
     def _look(self, cell: Cell, max_seconds: float | None) -> TrialSpec:
-        short = {"epochs": 1, "max_seconds": max_seconds} if self._job.epochs else {}
+        spec = self._spec(cell, 0)
+        short = {"epochs": 1, "max_seconds": max_seconds or spec.max_seconds} if self._job.epochs else {}
         changes = {"screening": True, "profile": False, "diagnose": False, **short} if self._job.repeats else {}
-        return self._spec(cell, 0).model_copy(update=changes)
+        return spec.model_copy(update=changes)
 
     def _repeats(self, contests: list[Contest]) -> list[TrialSpec]:
         """As many of the cells in doubt as there is time for. One alone would have no other to be held against."""
