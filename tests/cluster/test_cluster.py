@@ -386,7 +386,7 @@ def test_every_loader_reads_photos_from_a_far_store_across_two_nodes(cluster, da
             where = "--data-dir", f"{PRIVATE}/data", "--output-dir", f"{PRIVATE}/results"
             finish(on_cluster(cluster, "feedbench", "run", *grid.split(), *where, **keys))
             records, cells = trials(f"{PRIVATE}/results"), feedbench.report(f"{PRIVATE}/results").cells
-    assert [places(record) for record in records] == [set(WORKERS)] * 6
+    assert [places(record) for record in records] == [set(WORKERS)] * 7
     assert {cell["verdict"] for cell in cells} <= {"pass", "warn"}
 
 
