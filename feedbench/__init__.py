@@ -3,6 +3,7 @@
 Each name is imported when it is first used, so that a loader which only calls `declare` pays for nothing else.
 """
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -70,3 +71,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return commands.dispatch(parsed, sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:
         return 130
+    finally:
+        if arguments is None:  # Python is about to end, and would first search all of Ray's modules for garbage
+            gc.freeze()

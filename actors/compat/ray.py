@@ -1,7 +1,9 @@
 """Ray Core, Ray Train and Ray Data."""
 
+import importlib
 import os
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -26,9 +28,21 @@ def keep_out_of_the_driver(stack: ExitStack) -> None:
     _replace(stack, "ray._private.utils", "set_sigterm_handler", _nothing)
 
 
-def init_on_loopback(stack: ExitStack, folder: str, **options: Any) -> None:
-    """A Ray that contacts nothing, and takes its token from the environment as it now is."""
+def init_on_loopback(stack: ExitStack, folder: str, preload: Sequence[str], **options: Any) -> None:
+    """A Ray that contacts nothing, and takes its token from the environment as it now is.
+
+    This process imports `preload` while the raylet starts.
+    """
     import ray
+
+    start_raylet = _private("ray._private.node:Node.start_ray_processes")
+
+    def start_and_wait(node: Any) -> None:  # Ray itself would look for the raylet only once a second
+        start_raylet(node)
+        for module in preload:
+            importlib.import_module(module)
+        with suppress(TimeoutError):
+            _private("ray._private.services:wait_for_node")(node.gcs_address, node.plasma_store_socket_name, 5)
 
     (tokens := _private("ray._raylet:AuthenticationTokenLoader").instance()).reset_cache()
     stack.callback(tokens.reset_cache)
@@ -38,6 +52,7 @@ def init_on_loopback(stack: ExitStack, folder: str, **options: Any) -> None:
     with ExitStack() as starting:
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
             _replace(starting, "ray._private.node:Node", service, _nothing)
+        _replace(starting, "ray._private.node:Node", "start_ray_processes", start_and_wait)
         _replace(starting, "ray._private.utils", "get_dashboard_dependency_error", ImportError)
         os.environ["FEEDBENCH_RAY_SETUP_WORKER"] = _private("ray._private.workers.setup_worker").__file__
         _replace(starting, "ray._private.ray_constants", "SETUP_WORKER_FILENAME", _QUICK_WORKER)

@@ -46,9 +46,8 @@ def gather_facts(paths: list[str], thorough: bool) -> NodeFacts:
 
 def _nodes_environment() -> Mapping[str, str]:
     """Ray rewrites CUDA_VISIBLE_DEVICES for each worker. The node's own is that of the raylet."""
-    with suppress(psutil.Error):
-        if (parent := psutil.Process().parent()) and parent.name() == "raylet":
-            return parent.environ()
+    with suppress(psutil.Error, KeyError):
+        return psutil.Process(int(os.environ["RAY_RAYLET_PID"])).environ()
     return os.environ
 
 

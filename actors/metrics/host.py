@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from feedbench.actors.contracts.names import WORKER_SERVER
 from feedbench.actors.contracts.record import GpuSample, Hardware, HostSample, Usage
 from feedbench.actors.metrics.cpus import usable_cpus
 from feedbench.actors.metrics.family import STRANGERS
@@ -78,15 +79,21 @@ class TrialProcesses:
 
     def __init__(self) -> None:
         self.store_cpu_seconds: Callable[[], float] = float  # of an imitated store's server, so far
-        self._raylet = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet")
+        self._raylet = psutil.Process(int(os.environ["RAY_RAYLET_PID"]))
+        # The ranks descend from a Ray Train worker, which on an embedded Ray is a fork of the worker server.
+        servers = [each for each in psutil.Process().parents() if str(each.pid) == os.environ.get(WORKER_SERVER)]
+        self._parents = {each.pid: each for each in (self._raylet, *servers)}
         self._others: set[psutil.Process] = set()
-        for process in self._raylet.children():
+        for process in self._descendants(recursive=False):
             with suppress(psutil.Error):
                 if not process.name().startswith("ray::IDLE"):
                     servers = [child for child in process.children(recursive=True) if _is_fork_server(child)]
                     self._others |= {process, *servers}
         self._ray_workers: dict[psutil.Process, float] = {}
         self._stopped = threading.Event()
+
+    def _descendants(self, recursive: bool) -> list[psutil.Process]:
+        return [child for parent in self._parents.values() for child in parent.children(recursive)]
 
     def _cpu_seconds(self) -> tuple[float, list[psutil.Process]]:
         """The time of the trial's processes so far, and those that are alive.
@@ -96,13 +103,13 @@ class TrialProcesses:
         """
         uses_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         seconds, alive = sum(self._raylet.cpu_times()[:2]) * uses_ray, []  # it moves the objects
-        for process in self._raylet.children(recursive=True):
+        for process in self._descendants(recursive=True):
             with suppress(psutil.Error):
                 if process in self._others or process.pid in STRANGERS:
                     continue
-                if process.ppid() != self._raylet.pid:
+                if (parent := process.ppid()) not in self._parents:
                     seconds += sum(process.cpu_times()[:4])
-                elif uses_ray:
+                elif uses_ray and parent == self._raylet.pid:
                     self._ray_workers[process] = sum(process.cpu_times()[:2])
                 else:
                     continue

@@ -16,12 +16,13 @@ def documents(count: int, mean_words: int = 250, seed: int = 0) -> list[str]:
     """Made-up words at the frequencies of a natural language, in documents of uneven length."""
     rng = np.random.default_rng(seed)
     syllables = [consonant + vowel for consonant in "bdfghklmnprstvz" for vowel in "aeiou"]
-    words = np.array(["".join(rng.choice(syllables, 1 + rank.bit_length() // 4)) for rank in range(4000)], object)
+    drawn_syllables = (rng.integers(len(syllables), size=1 + rank.bit_length() // 4) for rank in range(4000))
+    words = np.array(["".join(syllables[at] for at in each) for each in drawn_syllables], object)
     words[10::17] += "."
     weights = 1 / np.arange(1, len(words) + 1)
     lengths = 1 + rng.gamma(2, mean_words / 2, count).astype(int)
     drawn = rng.choice(words, lengths.sum(), p=weights / weights.sum())
-    return [" ".join(document) for document in np.split(drawn, lengths.cumsum()[:-1])]
+    return [" ".join(document.tolist()) for document in np.split(drawn, lengths.cumsum()[:-1])]
 
 
 def picture(seed: int, height: int = 192, width: int = 256) -> bytes:

@@ -3,10 +3,9 @@
 import os
 import signal
 import subprocess
-import sys
 from multiprocessing import Pipe
-from pathlib import Path
 
+from feedbench.actors.runtime.commands import command_for
 from feedbench.actors.runtime.messages import Command, Event, Lost
 
 _ENVIRONMENT = {
@@ -17,19 +16,13 @@ _ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # a library that looks for a GPU on import must not start CUDA before a fork
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
 }
-# The package is found where this file lies, whatever the working folder holds.
-_MAIN = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); "
-    "import feedbench.actors.runtime.fork_server as s; del sys.path[0]; s.main()"
-)
 
 
 class Launcher:
     def __init__(self, preload: list[str], environment: dict[str, str]) -> None:
         self._connection, theirs = Pipe()
-        root = str(Path(__file__).parents[3])
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", _MAIN, root, str(theirs.fileno()), *preload],
+            command_for("feedbench.actors.runtime.fork_server", str(theirs.fileno()), *preload),
             env=os.environ | _ENVIRONMENT | environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ import psutil
 from feedbench.actors.compat import ray as ray_compat
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.metrics.nvml import visible_gpus
+from feedbench.actors.runtime.worker_server import worker_server
 from feedbench.orchestrator.cluster.nodes import on_node, wait_for
 from feedbench.orchestrator.cluster.variables import forwarding_hook
 from feedbench.orchestrator.config.paths import in_job_copy
@@ -49,37 +50,41 @@ _EMBEDDED_ENV = (
         "RAY_task_events_report_interval_ms": "0",
         "REPORTER_UPDATE_INTERVAL_MS": "3600000",
         "RAY_raylet_report_resources_period_milliseconds": "1000",
+        "RAY_enable_worker_prestart": "0",  # a fork is there at once
+        "RAY_prestart_worker_first_driver": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill our Train workers for what a loader allocates
     }
 )
 _JOB_CONFIG, _HOOK = "RAY_JOB_CONFIG_JSON_ENV_VAR", "worker_process_setup_hook"
 
 
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 def is_embedded() -> bool:
     """A cluster is joined only where the user has named one: a bare ray.init() may find a stale address."""
-    ray = sys.modules.get("ray")
-    if ray and ray.is_initialized():
+    if _is_connected():
         return bool(os.environ.get("FEEDBENCH_EMBEDDED_RAY"))
     return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
 
 
 @contextmanager
-def connect() -> Iterator[None]:
-    """Ray is usable inside the block. What the block started is gone after it."""
+def connect(preload: Sequence[str] = ()) -> Iterator[None]:
+    """Ray is usable inside the block. What the block started is gone after it.
+
+    If that is an embedded Ray, this process and its workers import `preload` as it starts.
+    """
     with ExitStack() as stack:
         embedded = is_embedded()
         stack.callback(_restore_environment, dict(os.environ))
         os.environ.update(_DRIVER_ENV | (_EMBEDDED_ENV if embedded else {}))
-        import ray
-
-        if not ray.is_initialized():
+        if not _is_connected():
             quiet = {"log_to_driver": False, "logging_level": logging.CRITICAL}
-            ray_compat.keep_out_of_the_driver(stack)
             if embedded:
-                _start_embedded(stack, quiet)
+                _start_embedded(stack, quiet, preload)
             else:
-                _join(os.environ["RAY_ADDRESS"], quiet)
-                stack.callback(ray.shutdown)
+                _join(stack, os.environ["RAY_ADDRESS"], quiet)
         yield
 
 
@@ -89,9 +94,10 @@ def _restore_environment(before: dict[str, str]) -> None:
     os.environ.update(before)
 
 
-def _join(address: str, options: dict[str, Any]) -> None:
+def _join(stack: ExitStack, address: str, options: dict[str, Any]) -> None:
     import ray
 
+    ray_compat.keep_out_of_the_driver(stack)
     folder = os.getcwd() if in_job_copy() else None
     remedy = "Submit with `ray job submit`, or unset RAY_ADDRESS to run on this machine alone."
     if "://" in address:
@@ -103,6 +109,7 @@ def _join(address: str, options: dict[str, Any]) -> None:
         ray.init(address=address, runtime_env=_runtime_env(), **options)
     except (OSError, ValueError) as error:
         raise UsageError(f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). {remedy}") from error
+    stack.callback(ray.shutdown)
     if folder and len(nodes := [node["NodeID"] for node in ray.nodes() if node["Alive"]]) > 1:
         # Each node now unpacks the job's copy. Where nodes share a machine, that replaces the folder that we are in.
         unpacked = [ray.remote(lambda: None).options(**on_node(node)).remote() for node in nodes]
@@ -118,9 +125,7 @@ def _runtime_env() -> dict[str, Any]:
     return ours if _HOOK in of_job else ours | {_HOOK: forwarding_hook()}
 
 
-def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
-    import ray
-
+def _start_embedded(stack: ExitStack, options: dict[str, Any], preload: Sequence[str]) -> None:
     # A token of its own keeps the machine's other users out, and leaves ~/.ray alone.
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     # Not the usual temporary folder: on macOS its name is too long for a socket's.
@@ -129,6 +134,11 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     folder = os.environ["FEEDBENCH_EMBEDDED_RAY"] = tempfile.mkdtemp(prefix="fb", dir=parent)
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), folder]
     janitor = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True))
+    if sys.platform == "linux":  # elsewhere a fork is not safe
+        stack.enter_context(worker_server(folder, preload))
+    import ray
+
+    ray_compat.keep_out_of_the_driver(stack)
     earlier = psutil.Process().children()
 
     def name_rays_processes() -> None:
@@ -142,7 +152,7 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     stack.callback(ray.shutdown)  # which returns while workers and agents are still leaving
     stack.callback(name_rays_processes)
     # Left to itself, Ray would count CUDA_VISIBLE_DEVICES=-1 as one GPU.
-    ray_compat.init_on_loopback(started, folder, num_gpus=visible_gpus(), **options)
+    ray_compat.init_on_loopback(started, folder, preload, num_gpus=visible_gpus(), **options)
     name_rays_processes()
 
 

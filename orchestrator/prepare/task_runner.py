@@ -17,6 +17,7 @@ from feedbench.orchestrator.cluster import capacity, connection, nodes
 from feedbench.orchestrator.cluster.nodes import Node
 from feedbench.orchestrator.console import note, say
 
+PRELOAD = ("feedbench.actors.prepare.tasks",)
 _LOOK_SECONDS = 5
 _QUIET_SECONDS = 60
 _GO_ON = "Run the same command again: the finished work is kept."
@@ -97,7 +98,7 @@ class TaskRunner:
 
 @contextmanager
 def task_runner(work: str, inputs: list[str], node_timeout: float | None) -> Iterator[TaskRunner]:
-    with connection.connect():
+    with connection.connect(PRELOAD):
         yield TaskRunner(work, inputs, node_timeout)
 
 

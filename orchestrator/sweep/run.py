@@ -46,6 +46,14 @@ from feedbench.orchestrator.sweep.scripts import script
 from feedbench.orchestrator.sweep.stopping import Interrupted, sigterm_as_ctrl_c
 
 _REJOIN_SECONDS = 60  # for a lost node's successor, where no autoscaler will start one
+_PRELOAD = (  # what the sweep's own actors and tasks import
+    "ray.train.v2.api.data_parallel_trainer",
+    "feedbench.actors.metrics.facts",
+    "feedbench.actors.metrics.sampler",
+    "feedbench.actors.runtime.train_worker",
+    "feedbench.orchestrator.sweep.trainable",
+    "feedbench.actors.prepare.tasks",
+)
 
 
 @contextmanager
@@ -74,14 +82,14 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
 
     So the caller can show the results first: `ray job stop` leaves three seconds for all of it.
     """
-    run, began = None, time.monotonic()
+    run, began, preload = None, time.monotonic(), () if command == "audit" else _PRELOAD
     try:
         stack.enter_context(sigterm_as_ctrl_c())
         output_dir = lasting(job.output_dir)
         samples, script_loader, ranks, for_ranks = None, None, None, stack.enter_context(ExitStack())
         if asking := own_data.plan_to_ask(job):
             if asking.needs_ray():
-                stack.enter_context(connection.connect())
+                stack.enter_context(connection.connect(preload))
                 for_ranks = stack.enter_context(ExitStack())  # so that they end before Ray does
             ranks = for_ranks.enter_context(_local_ranks(asking))
             samples, script_loader = own_data.ask(job, asking, ranks)
@@ -91,7 +99,7 @@ def execute_within(stack: ExitStack, job: Job, command: Command, resume_command:
         earlier = run_to_resume(plan, output_dir) if job.resume else None
         run_folder.check_writable(output_dir)
         if _lacks_sample(plan) or (command == "audit" and plan.needs_ray()):
-            stack.enter_context(connection.connect())
+            stack.enter_context(connection.connect(preload))
             plan = _with_sample(plan)
         plan = _with_layouts(plan, stack, began)
         run = Run(plan, output_dir, earlier, DataGuard(plan, stack), resume_command)
@@ -134,7 +142,7 @@ def _with_layouts(plan: Plan, stack: ExitStack, began: float) -> Plan:
     if not (names := worth_other_layouts(plan)):
         return plan
     samples = LayoutSamples(plan, stack, began)
-    stack.enter_context(connection.connect())
+    stack.enter_context(connection.connect(_PRELOAD))
     plan = plan.again({own: sample for name in names for own, sample in samples.of(name)})
     for message in samples.notes:
         plan.note(message)
@@ -243,7 +251,7 @@ class Run:
     def measure(self, stack: ExitStack, began: float) -> None:
         if not self.record:
             say(self.plan.pace.in_words)
-        stack.enter_context(connection.connect())
+        stack.enter_context(connection.connect(_PRELOAD))
         from feedbench.actors.runtime.trial_task import SweepContext
         from feedbench.orchestrator.cluster.node_pool import NodePool
         from feedbench.orchestrator.sweep.live import Live
