@@ -72,6 +72,11 @@ class Manifest(Frozen):
         return sum(self.shard_samples)
 
     @property
+    def is_part_of_unknown(self) -> bool:
+        """--limit cut an input whose size was not seen."""
+        return self.settings.get("limit") == self.samples and not self.full_samples
+
+    @property
     def is_in_random_order(self) -> bool:
         """The built-in sample's are independent draws."""
         return self.shuffled or self.built_in_sample

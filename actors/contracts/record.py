@@ -231,7 +231,7 @@ class DatasetInfo(Frozen):
     layout: Layout = Field(default_factory=Layout)
     loss: Loss | None = None
     full_samples: int | None = None  # of the data that these are a part of
-    is_part_of_unknown: bool = False  # --limit cut an input whose size was not seen
+    is_part_of_unknown: bool = False
     bytes_by_format: dict[str, int] = Field(default_factory=dict)
     prepare_seconds: dict[str, float] = Field(default_factory=dict)
     sample_of: str | None = None  # the data set that `tune` made it from, for this run alone
@@ -241,9 +241,10 @@ class DatasetInfo(Frozen):
     @classmethod
     def of(cls, data: Prepared, sharding: dict[str, Any] | None = None) -> "DatasetInfo":
         manifest, own = data.manifest, cls.model_fields.keys() - {"tokenizer"}
-        facts = {name: getattr(manifest, name) for name in own & {*Manifest.model_fields, "layout"}}
+        facts = {
+            name: getattr(manifest, name) for name in own & {*Manifest.model_fields, "layout", "is_part_of_unknown"}
+        }
         facts["tokenizer"] = manifest.tokenizer and manifest.tokenizer.digest
-        facts["is_part_of_unknown"] = manifest.settings.get("limit") == manifest.samples and not manifest.full_samples
         facts["bytes_by_format"] = {name: data.bytes_of(name) for name in manifest.formats}
         if data.is_in_place:
             facts["in_place"] = data.model_dump(include={"format", "fields", "counted"}) | {"sharding": sharding}

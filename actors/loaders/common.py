@@ -76,9 +76,8 @@ class ByShard(IterableDataset[Any]):
     def __init__(self, ctx: LoaderContext, read: Callable[[list[ShardRange], int], Iterator[Any]]) -> None:
         self._ctx, self._read, self.ranks = ctx, read, ctx.world_size
         self._shard_samples = ctx.data.manifest.shard_samples
-        self._sizes = rank_sizes(ctx.data.manifest.samples, ctx.world_size, ctx.batch_size, ctx.drop_last)
+        self._mine, self.left_out = rank_share(ctx)
         self._epoch = multiprocessing.RawValue("q")  # shared, so that persistent workers see it change
-        self.left_out = ctx.data.manifest.samples - sum(self._sizes)
 
     @property
     def epoch(self) -> int:
@@ -88,13 +87,13 @@ class ByShard(IterableDataset[Any]):
         self._epoch.value = epoch
 
     def __len__(self) -> int:
-        return -(-self._sizes[self._ctx.rank] // self._ctx.batch_size)
+        return -((self._mine.start - self._mine.stop) // self._ctx.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         ctx, info = self._ctx, get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        sizes = worker_sizes(self._sizes[ctx.rank], workers, ctx.batch_size)
-        start = sum(self._sizes[: ctx.rank]) + sum(sizes[:worker])
+        sizes = worker_sizes(self._mine.stop - self._mine.start, workers, ctx.batch_size)
+        start = self._mine.start + sum(sizes[:worker])
         rng = np.random.default_rng([ctx.seed, self.epoch])
         order = (rng.permutation if ctx.shuffle else np.arange)(len(self._shard_samples))
         mine = stretches(self._shard_samples, order, start, start + sizes[worker])

@@ -35,7 +35,7 @@ class TrialCache:
     """Made before the loader's file is imported. Every rank calls each method, and a node's first does the work."""
 
     def __init__(self, asked: str | None, start: Start, scratch: str, peers: Peers, counters: Any) -> None:
-        self._spec, self._peers, self.counters = start.spec, peers, counters
+        self._spec, self._peers, self._counters = start.spec, peers, counters
         self._asked, self._is_first_here = asked, not start.placement.local_rank
         self._files: list[str] = []
         self._opened: OpenedFiles | None = None
@@ -50,13 +50,13 @@ class TrialCache:
         return page_cache.total_bytes(files) / len(files) * self._spec.samples > page_cache.room()
 
     def count(self, size: int) -> None:
-        self.counters[SET_UP_BYTES] += size
+        self._counters[SET_UP_BYTES] += size
 
     def prepare(self, ctx: LoaderContext) -> None:
         """Once the loader is built, when it is known which formats it reads."""
         if not self._asked:
             return
-        self.counters[PHASE] = Phase.CACHING
+        self._counters[PHASE] = Phase.CACHING
         self._files = _prepared_files(ctx) if self._is_first_here else []
         full_samples = self._spec.data and self._spec.data.manifest.full_samples
         whole = full / self._spec.samples if (full := full_samples or self._spec.whole_samples) else 1
@@ -76,7 +76,7 @@ class TrialCache:
     def before_epoch(self) -> None:
         if self.state != "cold":
             return
-        self.counters[PHASE] = Phase.CACHING
+        self._counters[PHASE] = Phase.CACHING
         for process in family():
             with suppress(psutil.Error):
                 process.send_signal(_UNMAP)
@@ -109,7 +109,7 @@ class TrialCache:
             if not self._peers.meet(has_files and from_disk >= delivered) and self.state == "cold":
                 self.state = None
         elif was_cut and self._is_first_here and not self._files:
-            self.counters[PHASE] = Phase.CACHING
+            self._counters[PHASE] = Phase.CACHING
             opened, listed = self._own_files()
             known = page_cache.total_bytes(opened) + page_cache.total_bytes(listed)
             if max(known, min(known, from_anywhere) * self._spec.samples / max(delivered, 1)) > page_cache.room():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedbench.actors.contracts.imitation import Imitation
+from feedbench.actors.contracts.modality import MODALITIES
 from feedbench.actors.contracts.names import OWN_DATA
 from feedbench.actors.contracts.record import RunRecord
 from feedbench.actors.contracts.trial import Cell
@@ -234,7 +235,7 @@ class Answer:
                 )
         else:
             yield f"On the same transform it is {so_far}{total:.2f}x {self._label(found.users)}"
-            if winner.typical.modality in ("images", "image+text"):
+            if (kind := MODALITIES.get(winner.typical.modality or "")) and "image" in kind.fields:
                 yield "To see how much of that needs a new format, prepare with --formats files and add --loader torch"
         if found.transform:
             yield (

@@ -77,7 +77,13 @@ def _short(value: float) -> str:
     """To three digits, in five characters at most."""
     value = float(f"{value:.3g}")
     unit, size = next(((unit, size) for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if value >= size), ("", 1))
-    return ">999G" if value >= 1e12 else f"{value / size:.3g}{unit}" if value >= 1 else f"{value:.1f}"
+    return (
+        ">999G"
+        if value >= 1e12
+        else f"{value / size:.3g}{unit}"
+        if value >= 1
+        else f"{value:.{1 if value >= 0.1 else 3}f}"
+    )
 
 
 def spread(result: CellResult) -> str:
@@ -133,7 +139,7 @@ def columns(results: Results) -> dict[str, Callable[[CellResult], str]]:
             "scaling": lambda result: number(result.scaling_efficiency, ".0%"),
             "CPU µs": lambda r: _short(1e6 * cpu) if (cpu := r.figures["cpu_seconds_per_sample"]) else "-",
             "fetched B each": lambda r: _short(each) if (each := r.figures["fetched_bytes_per_sample"]) else "-",
-            "requests/1k": lambda r: f"{1000 * each:,.3g}" if (each := r.figures["requests_per_sample"]) else "-",
+            "requests/1k": lambda r: _short(1000 * each) if (each := r.figures["requests_per_sample"]) else "-",
             "bound by": lambda result: result.diagnosis.bound_by if result.diagnosis else "-",
         }
     shown |= {

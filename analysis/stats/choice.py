@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -105,6 +105,14 @@ def _choose(contest: Contest, candidates: list[CellResult]) -> CellResult | None
 
 def best_other_than_ours(contest: Contest) -> CellResult | None:
     return _choose(contest, [each for each in contest.eligible if not each.is_ours])
+
+
+def best_on_the_shared_work(contest: Contest) -> CellResult | None:
+    """The winner, unless that is a user's loader which did other work than the rest."""
+    if contest.winner and "other-work" in contest.winner.marks:
+        others = replace(contest, cells=contest.other_work)
+        return _choose(others, others.eligible)
+    return contest.winner
 
 
 def _does_the_same_work(users: TrialSummary, built_in: TrialSummary, transform_is_given: bool) -> bool:

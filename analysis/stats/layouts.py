@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from feedbench.actors.contracts.record import DatasetInfo, RunRecord
 from feedbench.analysis.stats.cells import CellResult
-from feedbench.analysis.stats.choice import AS_FAST, Contest
+from feedbench.analysis.stats.choice import AS_FAST, Contest, best_on_the_shared_work
 from feedbench.analysis.stats.posterior import posterior
 from feedbench.analysis.stats.tokens import tokens_in_a_sample
 
@@ -116,9 +116,7 @@ def layout_contests(run: RunRecord, contests: list[Contest]) -> list[LayoutConte
     family_of = {name: family[0] for family in families(run) for name in family}
     groups: dict[object, list[Entry]] = defaultdict(list)
     for contest in contests:
-        best = contest.winner
-        if best and "other-work" in best.marks:
-            best = next((each for each in contest.other_work if each.verdict != "fail"), None)
+        best = best_on_the_shared_work(contest)
         if best and contest.batch_size is None and (name := best.cell.dataset) in family_of:
             key = family_of[name], best.cell.storage, best.cell.ranks, best.typical.hardware
             groups[key].append(Entry(name, run.datasets[name], best))

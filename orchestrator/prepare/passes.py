@@ -198,6 +198,9 @@ class Passes:
                         break
                 elif not self._draws and not self._room.is_told:
                     self._project(spooled_bytes, units, total / max(read, 1))
+        if self._job.limit and not self._full_units and pieces and drawing.can_draw(pieces[0]):
+            first, size = from_its_beginning(pieces[0][0], self._reading)  # the limit cut the first piece short
+            self._full_units = first.units and first.units * total / min(size, pieces[0][0].size)
 
     def _project(self, spooled_bytes: int, units: int, times: float) -> None:
         if units:
@@ -282,7 +285,7 @@ class Passes:
         content = {
             "prepare_seconds": self._seconds_by_format(written),
             "loss": recode.loss_of([shard.changes for shard in written]),
-            "full_samples": full_samples if samples == self._job.limit and full_samples > samples else None,
+            "full_samples": max(full_samples, samples) if samples == self._job.limit and full_samples else None,
             "shuffled": shuffles,
             "chat_rendering": ("template" if chat.template else "plain") if chat_fields else None,
             "shard_samples": sizes,

@@ -140,7 +140,8 @@ class LayoutSamples:
         }
         facts["shuffled"] = base.manifest.shuffled
         facts["full_samples"] = whole if whole > data.manifest.samples else None
-        settings = layouts.source_settings(base) | changes | {"name": own, "output_dir": job.data_dir, "limit": None}
+        settings = layouts.source_settings(base) | changes | {"name": own, "output_dir": job.data_dir}
+        settings["limit"] = whole if base.manifest.is_part_of_unknown else None  # for which the figures are given
         data = data.model_copy(update={"manifest": data.manifest.model_copy(update=facts)})
         return LayoutSample(data, name, layouts.prepare_command(settings), f"{self._home}/{own}")
 

@@ -1,9 +1,12 @@
 """Preparing layouts, and the rule that chooses among them."""
 
+import gzip
 import io
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,6 +83,17 @@ def test_a_layout_of_a_lossy_layout_is_no_more_exact_than_that(photos):
 def test_a_part_knows_the_size_of_the_whole(photos):
     assert feedbench.prepare(**photos, limit=4).manifest.full_samples == 12
     assert feedbench.prepare(**photos, limit=40).manifest.full_samples is None
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv"])
+@pytest.mark.parametrize(("rows", "limit"), [(6, 3), (6, 6), (9000, 20)])
+def test_a_part_of_one_file_knows_the_size_of_the_whole(tokenizer, name, rows, limit):
+    texts = [np.random.default_rng(n).bytes(1000).hex() for n in range(rows)]
+    lines = ["text", *texts] if name.endswith("csv") else [f'{{"text": "{text}"}}' for text in texts]
+    content = "\n".join(lines).encode()
+    Path(name).write_bytes(gzip.compress(content, 1) if name.endswith("gz") else content)
+    manifest = feedbench.prepare(input=name, tokenizer=tokenizer, limit=limit, formats="arrow").manifest
+    assert manifest.full_samples == pytest.approx(rows, rel=0.1) and not manifest.is_part_of_unknown
 
 
 @pytest.mark.parametrize(
@@ -168,7 +182,8 @@ def test_a_layout_that_gains_nothing_is_not_worth_a_change():
 
 
 def test_a_part_of_an_input_of_unknown_size_is_not_called_the_whole(tokenizer):
-    data = feedbench.prepare(input=write_jsonl("a.jsonl", "abcdef"), tokenizer=tokenizer, limit=3, formats="arrow")
+    pq.write_table(pa.table({"text": [np.random.default_rng(n).bytes(5000).hex() for n in range(1000)]}), "a.parquet")
+    data = feedbench.prepare(input="a.parquet", tokenizer=tokenizer, limit=3, formats="arrow")
     assert DatasetInfo.of(data).is_part_of_unknown
     results = results_of(images=(1000, None), raw=(4000, None, {"is_part_of_unknown": True}))
     assert "input of unknown size, raw takes" in results.advice[-1].text

@@ -16,6 +16,7 @@ from obstore.exceptions import BaseError
 from feedbench.actors.contracts import s3, storage
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.names import ARROW_INDEX
+from feedbench.actors.contracts.secrets import redact
 from feedbench.actors.contracts.store_errors import StoreError
 from feedbench.actors.loaders.arrow_loader.files import REMEDY
 from feedbench.actors.loaders.arrow_loader.order import Blocks
@@ -43,7 +44,7 @@ def _client(folder: str) -> Any:
 
 
 def _cannot_read(location: str, error: Exception) -> StoreError:
-    return StoreError(f"cannot read {location}: {str(error).partition(chr(10))[0].rstrip('.')}.")
+    return StoreError(f"cannot read {location}: {redact(str(error).partition(chr(10))[0]).rstrip('.')}.")
 
 
 def _lacks_an_index(folder: str) -> UsageError:
