@@ -4,7 +4,7 @@ import mmap
 import resource
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -66,23 +66,21 @@ class MappedStore:
         """For workers that are spawned, not forked."""
         return MappedStore, (self._folder, self._lends_bytes, (self.rows, self._bytes))
 
-    def request(self, blocks: np.ndarray) -> "MappedStore":
+    def request(self, blocks: np.ndarray) -> "_Window":
         """Asks the system to fetch them. Where rows vary in size their place is estimated, which is enough."""
-        if self._seems_cached():
-            return self
         starts, stops = self.blocks.firsts[blocks], self.blocks.firsts[blocks + 1]
         lowest = self._firsts.searchsorted(starts, "right") - 1
         spanned = self._firsts.searchsorted(stops) - lowest
         batches = ranges(lowest, spanned)
         first, rows = self._firsts[batches], self._firsts[batches + 1] - self._firsts[batches]
-        address, size = self._heaviest[batches].T
-        begin, end = (
-            address + size * np.clip(each.repeat(spanned) - first, 0, rows) // rows for each in (starts, stops)
-        )
-        begin -= begin % mmap.PAGESIZE
-        for place, length in zip(begin.tolist(), (end - begin).tolist(), strict=True):
-            advise(place, length, mmap.MADV_WILLNEED)
-        return self
+        starts, stops = (np.clip(each.repeat(spanned) - first, 0, rows) for each in (starts, stops))
+        if not self._seems_cached():
+            address, size = self._heaviest[batches].T
+            begin, end = (address + size * each // rows for each in (starts, stops))
+            begin -= begin % mmap.PAGESIZE
+            for place, length in zip(begin.tolist(), (end - begin).tolist(), strict=True):
+                advise(place, length, mmap.MADV_WILLNEED)
+        return _Window(self, batches.repeat(stops - starts))
 
     def _seems_cached(self) -> bool:
         """Until this process reads from a disk. Asking for pages that are there takes a tenth of the time on tokens."""
@@ -92,8 +90,9 @@ class MappedStore:
             self._reads_before = usage.ru_inblock + usage.ru_majflt
         return self._requests > 2 and usage.ru_inblock + usage.ru_majflt == self._reads_before
 
-    def locate(self, rows: np.ndarray) -> Located:
-        batches = self._firsts.searchsorted(rows, "right") - 1
+    def locate(self, rows: np.ndarray, batches: np.ndarray | None = None) -> Located:
+        if batches is None:
+            batches = self._firsts.searchsorted(rows, "right") - 1
         for batch in set(batches[self._unchecked[batches]].tolist()) if self._varying else ():
             for name in self._varying:
                 if not has_sound_offsets(self._batches[batch][name]):
@@ -107,6 +106,14 @@ class MappedStore:
 
     def _damaged(self, batch: int, what: str) -> UsageError:
         return UsageError(f"{self._files[batch]} has damaged {what}. {REMEDY}")
+
+
+class _Window(NamedTuple):
+    store: MappedStore
+    batches: np.ndarray  # the record batch of each of its rows, as they are stored
+
+    def locate(self, rows: np.ndarray) -> Located:
+        return self.store.locate(rows, self.batches)
 
 
 def arrow_reader(folder: str, lends_bytes: bool = False) -> Callable[[np.ndarray], dict[str, Any]]:

@@ -33,7 +33,8 @@ class Settings(NamedTuple):
 class Window(Protocol):
     """Blocks that are on their way into memory, and stay there while this is held."""
 
-    def locate(self, rows: np.ndarray) -> Located: ...
+    def locate(self, rows: np.ndarray) -> Located:
+        """`rows` are all of its own, as they are stored."""
 
 
 class Store(Protocol):
