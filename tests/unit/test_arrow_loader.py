@@ -9,6 +9,7 @@ import sys
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -20,6 +21,7 @@ from hypothesis import strategies as st
 
 from feedbench import ArrowLoader, UsageError
 from feedbench.actors.loaders.arrow_loader import files
+from feedbench.actors.loaders.arrow_loader.files import ReadAhead
 from feedbench.actors.loaders.arrow_loader.order import Blocks, Order
 from feedbench.actors.loaders.arrow_loader.progress import MOST_PEEKS
 from feedbench.actors.loaders.arrow_loader.shm_pool import ShmPool, segments_of
@@ -398,3 +400,15 @@ def test_a_loop_that_begins_before_the_restored_epoch_is_warned(data_dir, recwar
         iter(loader)
     loader.set_epoch(2)
     assert (len(list(loader)), len(recwarn)) == (3, 0)
+
+
+def test_reading_ahead_stops_once_the_data_is_cached_and_is_slower_to_stop_again(monkeypatch):
+    def asked(reads):
+        usages = (SimpleNamespace(ru_inblock=int(each), ru_majflt=0) for each in reads)
+        monkeypatch.setattr(resource, "getrusage", lambda _: next(usages))
+        read_ahead = ReadAhead()
+        return "".join("y" if read_ahead.is_needed() else "-" for _ in reads)
+
+    assert asked("00000") == "yy---"
+    assert asked("0123333") == "yyyyy--"
+    assert asked("00011111111") == "yy-yyyy----"

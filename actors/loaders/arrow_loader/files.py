@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import resource
 from contextlib import suppress
 from pathlib import Path
 
@@ -75,3 +76,23 @@ def map_files(files: list[Path]) -> list[pa.Buffer]:
 def advise(address: int, size: int, advice: int) -> None:
     """Only a hint, so a refusal is no error. `address` lies at the beginning of a page."""
     _madvise(address, size, advice)
+
+
+class ReadAhead:
+    """Whether to ask for a window's pages. Asking for those that are there takes a tenth of the time on tokens.
+
+    It stops after some windows with no read from a disk, and after twice as many each time that was too soon.
+    """
+
+    def __init__(self) -> None:
+        self._reads, self._quiet_windows, self._patience = -1, 0, 2
+
+    def is_needed(self) -> bool:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        if (reads := usage.ru_inblock + usage.ru_majflt) == self._reads:
+            self._quiet_windows += 1
+        else:
+            if self._quiet_windows >= self._patience:
+                self._patience *= 2
+            self._reads, self._quiet_windows = reads, 0
+        return self._quiet_windows < self._patience

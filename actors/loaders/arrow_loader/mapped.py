@@ -1,7 +1,6 @@
 """Arrow files on a disk, mapped into memory."""
 
 import mmap
-import resource
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from feedbench.actors.contracts.errors import UsageError
 from feedbench.actors.contracts.names import SHARD_COUNT
-from feedbench.actors.loaders.arrow_loader.files import REMEDY, advise, are_prepared, find_shards, map_files
+from feedbench.actors.loaders.arrow_loader.files import REMEDY, ReadAhead, advise, are_prepared, find_shards, map_files
 from feedbench.actors.loaders.arrow_loader.order import blocks_on_a_disk, ranges
 from feedbench.actors.loaders.arrow_loader.rows import Column, Located, Memory, has_sound_offsets
 from feedbench.actors.loaders.arrow_loader.share import read_rows
@@ -60,7 +59,7 @@ class MappedStore:
             for index, (name, column) in enumerate(self.columns.items())
         }
         self._varying = [name for name, column in self.columns.items() if column.varies]
-        self._unchecked, self._requests = np.ones(len(self._batches), bool), 0
+        self._unchecked, self._read_ahead = np.ones(len(self._batches), bool), ReadAhead()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For workers that are spawned, not forked."""
@@ -74,21 +73,13 @@ class MappedStore:
         batches = ranges(lowest, spanned)
         first, rows = self._firsts[batches], self._firsts[batches + 1] - self._firsts[batches]
         starts, stops = (np.clip(each.repeat(spanned) - first, 0, rows) for each in (starts, stops))
-        if not self._seems_cached():
+        if self._read_ahead.is_needed():
             address, size = self._heaviest[batches].T
             begin, end = (address + size * each // rows for each in (starts, stops))
             begin -= begin % mmap.PAGESIZE
             for place, length in zip(begin.tolist(), (end - begin).tolist(), strict=True):
                 advise(place, length, mmap.MADV_WILLNEED)
         return _Window(self, batches.repeat(stops - starts))
-
-    def _seems_cached(self) -> bool:
-        """Until this process reads from a disk. Asking for pages that are there takes a tenth of the time on tokens."""
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        self._requests += 1
-        if self._requests == 1:
-            self._reads_before = usage.ru_inblock + usage.ru_majflt
-        return self._requests > 2 and usage.ru_inblock + usage.ru_majflt == self._reads_before
 
     def locate(self, rows: np.ndarray, batches: np.ndarray | None = None) -> Located:
         if batches is None:
