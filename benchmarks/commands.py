@@ -1,6 +1,6 @@
 """Every command from start to exit, Ray's start and end included.
 
-python -m benchmarks.commands [interfaces images start]
+python -m benchmarks.commands [interfaces images features start]
 """
 
 import json
@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
+import feedbench
 from benchmarks.common import ROOT, WORK, main, pictures, row, shell, source_code, timed, tokenizer
 from benchmarks.local_cluster import LocalCluster
 
@@ -37,7 +38,8 @@ def _calls(source, modality="text"):
 def _words(command, arguments, settings):
     words = ["feedbench", command, *arguments]
     for name, value in settings.items():
-        words += ["--" + name.replace("_", "-"), *(value if isinstance(value, list) else [value])]
+        values = value if isinstance(value, list) else [] if value is True else [value]
+        words += ["--" + name.replace("_", "-"), *values]
     return words
 
 
@@ -85,6 +87,32 @@ def images():
         _show(f"{count:,}", _from_shell, _calls(pictures(count, 200, 300), "images"))
 
 
+def _features(texts, photos):
+    """On what a user has already: a script and shards."""
+    shutil.rmtree(folder := WORK / "features", ignore_errors=True)
+    settings = {"tokenizer": tokenizer(), "formats": "parquet", "output_dir": folder}
+    shards = {"input": feedbench.prepare(input=source_code(texts), **settings).path("parquet")}
+    shards |= {"tokenizer": str(tokenizer()), "loader": ["hf", "hf-map"]}
+    script = {"script": f"{ROOT}/benchmarks/scripts/photos.py --data {pictures(photos, 200, 300)}"}
+    windows = {"step": "sleep:5", "time_budget": 60}
+    return {
+        "audit --input": ("audit", shards),
+        "audit --check-resume": ("audit", shards | {"check_resume": True}),
+        "run --input": ("run", shards | windows),
+        "audit --script": ("audit", script),
+        "run --script": ("run", script | windows),
+        "tune --script": ("tune", script | windows),
+    }
+
+
+def features():
+    """seconds from the shell, a job file and Python: on 2,500 texts or 700 pictures, and on ten times as many"""
+    for size in (1, 10):
+        for name, (command, settings) in _features(2500 * size, 700 * size).items():
+            ways = _from_shell, _from_job_file, _from_python
+            row(name, f"{size}x", *(f"{way(command, [], settings):.1f}" for way in ways))
+
+
 def start():
     """the smoke test from an empty folder, in turns with the feedbench that BENCHMARK_OTHER names"""
     programs, pairs = ("feedbench", os.environ["BENCHMARK_OTHER"]), []
@@ -98,4 +126,4 @@ def start():
 
 
 if __name__ == "__main__":
-    main([interfaces, images, start])
+    main([interfaces, images, features, start])

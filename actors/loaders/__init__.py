@@ -61,6 +61,7 @@ class LoaderSpec:
     search: dict[str, list[Any]]  # what `tune` tries unless the job says otherwise
     libraries: dict[str, str]  # the modules that it imports, by the distributions whose versions a run records
     also_in_place: tuple[Format, ...] = ()  # other formats of a user's shards that it reads
+    imports_late: tuple[str, ...] = ()  # what its library imports only once it is used, and so would in each trial
     needs_ray: bool = False
     splits_by_shard: bool = False  # a reader with less than a shard of its own wastes work, or idles
     local_only: bool = False
@@ -123,6 +124,7 @@ BUILT_IN = {
         RayOptions,
         {"prefetch_batches": [2, 8], "local_shuffle_buffer_size": [None, 1000]},
         {"ray": "ray"},
+        imports_late=("aiohttp",),
         needs_ray=True,
         uses_botocore=False,
         splits_by_shard=True,
@@ -134,11 +136,20 @@ BUILT_IN = {
         _PREFETCH | _BUFFER,
         _DATASETS,
         ("arrow",),
+        imports_late=("scipy.io",),
         splits_by_shard=True,
         misreads=("::",),
     ),
     "hf-map": LoaderSpec(
-        "hf_map", "parquet", TorchOptions, _PREFETCH, _DATASETS, ("arrow",), copies_first=True, misreads=("::",)
+        "hf_map",
+        "parquet",
+        TorchOptions,
+        _PREFETCH,
+        _DATASETS,
+        ("arrow",),
+        imports_late=("scipy.io",),
+        copies_first=True,
+        misreads=("::",),
     ),
     "litdata": LoaderSpec(
         "lit_data",

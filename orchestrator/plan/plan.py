@@ -258,11 +258,8 @@ class Plan:
 
     def preload(self, on_gpu: bool) -> list[str]:
         """What the fork servers import once, for all trials."""
-        modules = [
-            BUILT_IN[loader].module
-            for loader in dict.fromkeys(cell.loader for cell in self.cells)
-            if loader in BUILT_IN
-        ]
+        built_in = [BUILT_IN[label] for label in dict.fromkeys(cell.loader for cell in self.cells if cell.is_built_in)]
+        modules = [module for each in built_in for module in (each.module, *each.imports_late)]
         if any(cell.storage for cell in self.cells):
             modules.append("feedbench.actors.imitation.store")
         if any(cell.loader == OUR_LOADER and self.spec(cell, 0, on_gpu).is_remote for cell in self.cells):
