@@ -31,7 +31,7 @@ def test_marks_in_a_path_are_read_rightly_or_refused(data_dir, name, monkeypatch
     monkeypatch.chdir(name)
     results = feedbench.audit(all=True, data_dir="data", batch_size=8, num_workers=0, epochs=1)
     assert {cell["epochs"][0]["unique"] for cell in results.cells} == {211}
-    assert len(results.cells) == len(feedbench.report().cells) == (5 if "::" in name else 7)
+    assert len(results.cells) == len(feedbench.report().cells) == (7 if "::" in name else 9)
     if "::" in name:
         with pytest.raises(UsageError, match="misreads the '::'"):
             feedbench.audit(loader="hf", data_dir="data")
