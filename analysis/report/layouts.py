@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from feedbench.actors.contracts.imitation import Imitation
-from feedbench.analysis.report.advice import Advice
+from feedbench.analysis.report.advice import Advice, data_in_words
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.layouts import WORTH_A_LOSS, Entry, LayoutContest
 from feedbench.analysis.text import count, duration, fidelity_in_words, size
@@ -16,8 +15,7 @@ _WORTH_TELLING = 1.1
 
 def subject_of(contest: LayoutContest) -> str:
     cell = contest.base.best.cell
-    store = f" from {Imitation.of(cell.storage)}" if cell.storage else ""
-    return f"Layouts of {contest.base.name}{store}, {count(cell.ranks, 'rank')}"
+    return f"Layouts of {data_in_words(cell)}, {count(cell.ranks, 'rank')}"
 
 
 def _speed(contest: LayoutContest, entry: Entry) -> str:
