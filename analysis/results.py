@@ -15,6 +15,7 @@ from feedbench.analysis.stats.cells import CellResult, cell_results, never_run
 from feedbench.analysis.stats.choice import Contest, contests, mark_other_work
 from feedbench.analysis.stats.diagnosis import is_fed
 from feedbench.analysis.stats.layouts import LayoutContest, layout_contests, not_compared
+from feedbench.analysis.stats.parts import flags_for_a_fair_part, unlike_the_whole
 from feedbench.analysis.stats.ranking import is_below, is_ranked, rank, weigh_by_tokens
 from feedbench.analysis.stats.script_changes import script_changes
 from feedbench.analysis.stats.trials import TrialSummary
@@ -86,7 +87,7 @@ class Results:
                 of_cells[text][result.cell.loader] = None
         notes += [f"{', '.join(loaders)}: {text}" for text, loaders in of_cells.items()]
         timed = [result for result in self.results if result.rates]
-        notes += [*not_compared(self.run), *self._untried_layouts()]
+        notes += [*not_compared(self.run), *self._untried_layouts(), *self._unfair_parts()]
         if (busiest := max((result.figures["store_cpu_pct"] or 0 for result in timed), default=0)) > _BUSY_STORE_PCT:
             notes.append(
                 f"The imitated store took up to {busiest:.0f}% of the cores. No loader is charged with that, but it "
@@ -128,6 +129,17 @@ class Results:
         if (least := min((s for s in warm if s is not None), default=1)) < 0.9 and self.run.job.get("cache") != "cold":
             notes.append(f"The cache was not wholly warm: as little as {least:.0%} of the data was in memory.")
         return notes
+
+    def _unfair_parts(self) -> list[str]:
+        notes = {}
+        for best in sorted((each for each in self.results if each.rates), key=lambda each: each.rate):
+            info = self.run.datasets.get(name := best.cell.dataset)
+            if info and not info.sample_of and (reason := unlike_the_whole(info, best)):
+                notes[name] = (
+                    f"{name} is {info.samples:,} of about {info.full_samples:,} samples, and its rates need not hold "
+                    f"for the whole: {reason}. For a fairer part, prepare it with {flags_for_a_fair_part(info)}."
+                )
+        return list(notes.values())
 
     def _untried_layouts(self) -> list[str]:
         tried = {entry.name for contest in self.layouts for entry in contest.entries}

@@ -1,5 +1,6 @@
 """How a data set stores its samples, where that is not as the source had them."""
 
+import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator
 from feedbench.actors.contracts.base import Frozen
 from feedbench.actors.contracts.names import OWN_DATA
 
+_LEAST_SHARDS, _SHARD_BYTES = 64, 64 << 20
 RESIZED_JPEG_QUALITY = 90
 Compression = Literal["none", "zstd"]
 
@@ -59,3 +61,7 @@ class Loss(Frozen):
 
     pictures: int
     psnr_db: float
+
+
+def default_shards(total_bytes: int) -> int:
+    return _LEAST_SHARDS * max(1, math.ceil(total_bytes / (_LEAST_SHARDS * _SHARD_BYTES)))

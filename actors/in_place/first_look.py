@@ -86,8 +86,9 @@ class _Rows:
         )
 
     def by_content(self, field: str) -> str | None:
-        """Of several, the largest."""
-        fitting = [path for path in self.paths if self.holds(path, field, is_named=False)]
+        """Of several, the largest. In a tar a class is text too."""
+        paths = [path for path in self.paths if field != "text" or plain(path) not in FIELDS["label"].aliases]
+        fitting = [path for path in paths if self.holds(path, field, is_named=False)]
         return max(fitting, key=lambda path: sum(len(str(value)) for value in self.values(path)), default=None)
 
     def refusal(self, trouble: str) -> UsageError:

@@ -9,7 +9,10 @@ import numpy as np
 
 ABSENT = object()
 _LIKE_A_LABEL = re.compile(r"(^|[_ .-])(labels?|class|category|target)([_ .-]?(id|idx|index|name))?$", re.IGNORECASE)
-_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\x00", b"MM\x00*")
+_IMAGE_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF.{4}WEBP|BM.{4}\0{4}|.{4}ftypavi[fs]|P[56]\s\d+\s\d+\s\d+\s",
+    re.DOTALL,
+)
 
 
 def dig(row: Any, path: str) -> Any:
@@ -47,7 +50,7 @@ def as_png(image: Any) -> bytes:
 
 
 def looks_like_image(first_bytes: Any) -> bool:
-    return isinstance(first_bytes, bytes) and (first_bytes.startswith(_IMAGE_MAGIC) or first_bytes[8:12] == b"WEBP")
+    return isinstance(first_bytes, bytes) and bool(_IMAGE_MAGIC.match(first_bytes))
 
 
 def is_like_a_label(name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from feedbench.analysis.report.advice import Advice, data_in_words
 from feedbench.analysis.stats.cells import CellResult
 from feedbench.analysis.stats.layouts import WORTH_A_LOSS, Entry, LayoutContest
+from feedbench.analysis.stats.parts import unlike_the_whole
 from feedbench.analysis.text import count, duration, fidelity_in_words, size
 
 Label = Callable[[CellResult], str]
@@ -80,10 +81,18 @@ def advice(contest: LayoutContest, label: Label) -> Advice:
         chosen.best.cell.loader,
         chosen.best.cell.name,
         text,
-        sure=contest.sure,
+        sure=contest.sure and not _doubt(contest),
         dataset=chosen.name,
         prepare_command=prepare_command(chosen),
     )
+
+
+def _doubt(contest: LayoutContest) -> str | None:
+    """Where a part stands badly for the whole."""
+    for entry in (contest.base, contest.chosen, *contest.entries):
+        if reason := unlike_the_whole(entry.info, entry.best):
+            return f"The gains may be far off at the full size, since {entry.name} is only a part, and {reason}"
+    return None
 
 
 def _sentences(contest: LayoutContest, label: Label) -> Iterator[str]:
@@ -93,12 +102,15 @@ def _sentences(contest: LayoutContest, label: Label) -> Iterator[str]:
         against = "" if entry is base else f", {entry.ratio:.2f}x {base.name}"
         return f"{_speed(contest, entry)} with {label(entry.best)}{against}"
 
-    for_now = "" if contest.sure else " for now"
+    doubt = _doubt(contest)
+    for_now = "" if contest.sure and not doubt else " for now"
     yield (
         f"{'Keep' if chosen is base else 'Use'} {chosen.name}{for_now}, which is "
         f"{fidelity_in_words(chosen.info.loss)}: {described(chosen)}"
     )
-    if not contest.sure:
+    if doubt:
+        yield doubt
+    elif not contest.sure:
         yield "It takes more repeats to be sure of that"
     if chosen.info.loss:
         yield "The model would see other pixels, so check its accuracy"

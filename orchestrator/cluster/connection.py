@@ -10,11 +10,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from feedbench.actors.compat import ray as ray_compat
 from feedbench.actors.contracts.errors import UsageError
@@ -133,27 +131,16 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any], preload: Sequence
     os.makedirs(parent, exist_ok=True)
     folder = os.environ["FEEDBENCH_EMBEDDED_RAY"] = tempfile.mkdtemp(prefix="fb", dir=parent)
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), folder]
-    janitor = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True))
+    stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
     if sys.platform == "linux":  # elsewhere a fork is not safe
         stack.enter_context(worker_server(folder, preload))
     import ray
 
     ray_compat.keep_out_of_the_driver(stack)
-    earlier = psutil.Process().children()
-
-    def name_rays_processes() -> None:
-        assert janitor.stdin
-        for child in psutil.Process().children():
-            with suppress(psutil.Error):
-                if child not in earlier and child.name() == "raylet":
-                    janitor.stdin.write(b"".join(b"%d\n" % process.pid for process in child.children()))
-
     stack.enter_context(started := ExitStack())  # which must outlast the shutdown
     stack.callback(ray.shutdown)  # which returns while workers and agents are still leaving
-    stack.callback(name_rays_processes)
     # Left to itself, Ray would count CUDA_VISIBLE_DEVICES=-1 as one GPU.
     ray_compat.init_on_loopback(started, folder, preload, num_gpus=visible_gpus(), **options)
-    name_rays_processes()
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:

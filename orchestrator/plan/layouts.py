@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedbench.actors.contracts.in_place import InPlace
-from feedbench.actors.contracts.layout import RESIZED_JPEG_QUALITY, Layout
+from feedbench.actors.contracts.layout import RESIZED_JPEG_QUALITY, Layout, default_shards
 from feedbench.actors.contracts.manifest import Prepared
 from feedbench.actors.contracts.trial import Cell
 from feedbench.orchestrator.config.prepare_job import PrepareJob
-from feedbench.orchestrator.prepare.sharding import default_shards
 
 LEAST_SAMPLES = 256
 _LEAST_SAMPLE, _BATCHES_FOR_A_READER = 1024, 12

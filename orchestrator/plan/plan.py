@@ -126,6 +126,12 @@ class Plan:
         for name, data in self.data.items():
             if name in self.layouts:
                 continue
+            is_default_search = self.command == "tune" and not (self.job.loader or self.job.all or self.script)
+            if is_default_search and data and not data.is_in_place and "arrow" in data.manifest.formats:
+                self.note(
+                    f"{OUR_LOADER}, feedbench's own loader, is not tried. From a store and on tokens it is often the "
+                    "fastest: add it with --loader."
+                )
             if data and data.manifest.chat_rendering and not data.is_in_place:
                 how = "with the tokenizer's chat template" if data.manifest.chat_rendering == "template" else "plainly"
                 self.note(f"The conversations in {name} were rendered {how}.")
@@ -197,7 +203,7 @@ class Plan:
         job = self.job
         if self.is_audit:
             return Step(kind="none")
-        if OWN_DATA in self.data and job.step.has_model and not job.model:
+        if (OWN_DATA in self.data or self.script) and job.step.has_model and not job.model:
             if job.given("step"):
                 raise UsageError(
                     f"--step {job.step} needs a model for your own batches. Give --model file.py:fn, "

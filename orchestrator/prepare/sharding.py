@@ -8,16 +8,11 @@ from itertools import accumulate
 import numpy as np
 
 from feedbench.actors.contracts.errors import UsageError
+from feedbench.actors.contracts.layout import default_shards
 from feedbench.actors.prepare.shards import SHUFFLED_BYTES, Shard, SpoolSlice
 
 MAX_SHARDS = 100_000
-_LEAST_SHARDS = 64
-_SHARD_BYTES = 64 << 20
 _PLACES = 512
-
-
-def default_shards(total_bytes: int) -> int:
-    return _LEAST_SHARDS * max(1, math.ceil(total_bytes / (_LEAST_SHARDS * _SHARD_BYTES)))
 
 
 def shard_sizes(samples: int, total_bytes: int, shards: int | None, shard_size: int | None) -> list[int]:

@@ -3,10 +3,13 @@
 import os
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 
 import psutil
 import pytest
 import ray
+from support import marked_processes, until
 
 from feedbench.actors.contracts.names import WORKER_SERVER
 from feedbench.orchestrator.cluster import connection
@@ -26,6 +29,22 @@ def new_worker(**options):
 
     worker = ray.remote(Worker).options(num_cpus=0, **options).remote()
     return ray.get(worker.facts.remote(), timeout=60)
+
+
+@pytest.mark.parametrize("name", ["raylet", "ray::NodeBroker"])
+def test_a_driver_that_is_killed_as_ray_starts_leaves_nothing(tmp_path, name):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        env = os.environ | {"FEEDBENCH_TEST_MARK": str(tmp_path), "RAY_TMPDIR": folder}
+        driver = psutil.Popen(["feedbench", "run", "--smoke-test", "--loader", "webdataset"], env=env)
+
+        def has_started():
+            with suppress(psutil.Error):
+                return any(child.name().startswith(name) for child in driver.children(recursive=True))
+
+        until(has_started)
+        driver.kill()
+        driver.wait()
+        until(lambda: not marked_processes(str(tmp_path)) and not os.listdir(folder), 20)
 
 
 def test_only_our_own_workers_are_forks_and_none_needs_the_server():

@@ -22,7 +22,7 @@ from feedbench.actors.modalities import decode
 from feedbench.actors.modalities.images import resized_crop
 from feedbench.actors.prepare.recode import Recoder
 from feedbench.actors.prepare.sample import picture
-from feedbench.orchestrator.plan import datasets
+from feedbench.orchestrator.plan import datasets, in_place
 from feedbench.orchestrator.plan.layouts import promising
 from feedbench.orchestrator.sweep import run_folder
 
@@ -145,15 +145,13 @@ def results_of(**layouts):
     records, infos = [], {}
     for name, (rate, decibels, *other) in layouts.items():
         records += [record_of(cell_of("hf-map", dataset=name), rate * (1 + n / 500), n) for n in range(3)]
-        facts = {"modality": "images", "source": "one", "samples": 160, "full_samples": 16_000} | dict(*other)
+        facts = {"modality": "images", "source": "one", "samples": 160, "full_samples": 16_000, "shards": 1}
+        facts |= {"folder": name, "bytes_by_format": {"parquet": 160_000}} | dict(*other)
         infos[name] = DatasetInfo(
-            folder=name,
             fingerprint=name,
-            shards=1,
             built_in_sample=False,
             layout=Layout() if name == "images" else Layout(encoding="raw"),
             loss=Loss(pictures=160, psnr_db=decibels) if decibels else None,
-            bytes_by_format={"parquet": 160_000},
             prepare_seconds={"parquet": 0.12},
             **facts,
         )
@@ -187,6 +185,25 @@ def test_a_part_of_an_input_of_unknown_size_is_not_called_the_whole(tokenizer):
     assert DatasetInfo.of(data).is_part_of_unknown
     results = results_of(images=(1000, None), raw=(4000, None, {"is_part_of_unknown": True}))
     assert "input of unknown size, raw takes" in results.advice[-1].text
+
+
+def test_a_part_in_far_smaller_shards_than_the_whole_gives_no_sure_answer_on_a_store():
+    def answer(**facts):
+        facts = {"full_samples": 1_000_000, "folder": "s3://bucket/data"} | facts
+        return results_of(images=(1000, None, facts), raw=(4000, None, facts))
+
+    small = answer()
+    assert not small.advice[-1].sure and "98 times as large" in small.advice[-1].text
+    assert "--limit 125000 --shard-size 15625" in small.notes[-1]
+    for fair in answer(folder="local"), answer(samples=125_000, shards=8, bytes_by_format={"parquet": 125_000_000}):
+        assert fair.advice[-1].sure and "fairer" not in " ".join(fair.notes)
+
+
+@pytest.mark.parametrize("format", ["webdataset", "arrow"])
+def test_raw_shards_are_read_in_place_as_images(photos, format):
+    data = feedbench.prepare(**photos | {"formats": format}, encoding="raw")
+    shards = in_place.look(Job.build({"input": data.path(format)}), "run")
+    assert shards.manifest.modality == "images"
 
 
 def test_other_data_is_not_compared():

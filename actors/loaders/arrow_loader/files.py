@@ -27,6 +27,8 @@ def find_shards(folder: Path) -> list[Path]:
         raise UsageError(f"there is no folder {folder}.")
     if not files and (folder / "arrow").is_dir():
         raise UsageError(f"{folder} is a whole data set. Name its folder {folder / 'arrow'}.")
+    if not files and (within := sorted(folder.glob("*/arrow"))):
+        raise UsageError(f"{folder} holds whole data sets. Name the arrow folder of one, such as {within[0]}.")
     if not files:
         raise UsageError(f"{folder} holds no .arrow files. Write them with feedbench prepare --formats arrow.")
     if listed := _listed_sizes(folder) or _listed_sizes(folder.resolve()):
