@@ -87,7 +87,7 @@ class Results:
                 of_cells[text][result.cell.loader] = None
         notes += [f"{', '.join(loaders)}: {text}" for text, loaders in of_cells.items()]
         timed = [result for result in self.results if result.rates]
-        notes += [*not_compared(self.run), *self._untried_layouts(), *self._unfair_parts()]
+        notes += [*not_compared(self.run), *self._untried_layouts(), *self._unfair_parts(timed)]
         if (busiest := max((result.figures["store_cpu_pct"] or 0 for result in timed), default=0)) > _BUSY_STORE_PCT:
             notes.append(
                 f"The imitated store took up to {busiest:.0f}% of the cores. No loader is charged with that, but it "
@@ -130,11 +130,12 @@ class Results:
             notes.append(f"The cache was not wholly warm: as little as {least:.0%} of the data was in memory.")
         return notes
 
-    def _unfair_parts(self) -> list[str]:
+    def _unfair_parts(self, timed: list[CellResult]) -> list[str]:
+        """One for each data set, with the reason of its fastest cell that has one."""
         notes = {}
-        for best in sorted((each for each in self.results if each.rates), key=lambda each: each.rate):
-            info = self.run.datasets.get(name := best.cell.dataset)
-            if info and not info.sample_of and (reason := unlike_the_whole(info, best)):
+        for result in sorted(timed, key=lambda each: each.rate):
+            info = self.run.datasets.get(name := result.cell.dataset)
+            if info and not info.sample_of and (reason := unlike_the_whole(info, result)):
                 notes[name] = (
                     f"{name} is {info.samples:,} of about {info.full_samples:,} samples, and its rates need not hold "
                     f"for the whole: {reason}. For a fairer part, prepare it with {flags_for_a_fair_part(info)}."

@@ -19,6 +19,5 @@ RECIPE_MOVES = ("RandomHorizontalFlip", "RandomVerticalFlip", "CenterCrop", "Ran
 RECIPE_CONVERSIONS = ("ToTensor", "ToImage", "PILToTensor", "ToDtype", "ConvertImageDtype", "ToPureTensor")
 RECIPE_STEPS = (*RECIPE_RESIZES, *RECIPE_MOVES, *RECIPE_CONVERSIONS, "Normalize")
 Padding = Literal["fixed", "longest"]
-WORKER_SERVER = (
-    "FEEDBENCH_WORKER_SERVER"  # the variable with the id of the process that forks an embedded Ray's workers
-)
+# The variable with the id of the process that forks an embedded Ray's workers.
+WORKER_SERVER = "FEEDBENCH_WORKER_SERVER"

@@ -76,14 +76,12 @@ def number(value: float | None, form: str = ",.0f", scale: float = 1) -> str:
 def _short(value: float) -> str:
     """To three digits, in five characters at most."""
     value = float(f"{value:.3g}")
+    if value >= 1e12:
+        return ">999G"
+    if value < 1:
+        return f"{value:.1f}" if value >= 0.1 else f"{value:.3f}"
     unit, size = next(((unit, size) for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if value >= size), ("", 1))
-    return (
-        ">999G"
-        if value >= 1e12
-        else f"{value / size:.3g}{unit}"
-        if value >= 1
-        else f"{value:.{1 if value >= 0.1 else 3}f}"
-    )
+    return f"{value / size:.3g}{unit}"
 
 
 def spread(result: CellResult) -> str:

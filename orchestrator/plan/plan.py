@@ -123,10 +123,10 @@ class Plan:
                 f"The data came from {Imitation.of(setting)} for each request, served on the node's own loopback. A "
                 "real store varies more, and a node's network has a limit."
             )
+        is_default_search = self.command == "tune" and not (self.job.loader or self.job.all or self.script)
         for name, data in self.data.items():
             if name in self.layouts:
                 continue
-            is_default_search = self.command == "tune" and not (self.job.loader or self.job.all or self.script)
             if is_default_search and data and not data.is_in_place and "arrow" in data.manifest.formats:
                 self.note(
                     f"{OUR_LOADER}, feedbench's own loader, is not tried. From a store and on tokens it is often the "

@@ -35,6 +35,7 @@ from feedbench.orchestrator.config.prepare_job import PrepareJob
 from feedbench.orchestrator.console import note, say
 from feedbench.orchestrator.plan import in_place
 from feedbench.orchestrator.plan.plan import Plan
+from feedbench.orchestrator.prepare import task_runner
 from feedbench.orchestrator.prepare.driver import prepare
 from feedbench.orchestrator.sweep import own_data, run_folder
 from feedbench.orchestrator.sweep.data_guard import DataGuard
@@ -52,7 +53,7 @@ _PRELOAD = (  # what the sweep's own actors and tasks import
     "feedbench.actors.metrics.sampler",
     "feedbench.actors.runtime.train_worker",
     "feedbench.orchestrator.sweep.trainable",
-    "feedbench.actors.prepare.tasks",
+    *task_runner.PRELOAD,
 )
 
 

@@ -21,7 +21,6 @@ from hypothesis import strategies as st
 
 from feedbench import ArrowLoader, UsageError
 from feedbench.actors.loaders.arrow_loader import files
-from feedbench.actors.loaders.arrow_loader.files import ReadAhead
 from feedbench.actors.loaders.arrow_loader.order import Blocks, Order
 from feedbench.actors.loaders.arrow_loader.progress import MOST_PEEKS
 from feedbench.actors.loaders.arrow_loader.shm_pool import ShmPool, segments_of
@@ -406,7 +405,7 @@ def test_reading_ahead_stops_once_the_data_is_cached_and_is_slower_to_stop_again
     def asked(reads):
         usages = (SimpleNamespace(ru_inblock=int(each), ru_majflt=0) for each in reads)
         monkeypatch.setattr(resource, "getrusage", lambda _: next(usages))
-        read_ahead = ReadAhead()
+        read_ahead = files.ReadAhead()
         return "".join("y" if read_ahead.is_needed() else "-" for _ in reads)
 
     assert asked("00000") == "yy---"
