@@ -203,7 +203,8 @@ class Plan:
         job = self.job
         if self.is_audit:
             return Step(kind="none")
-        if (OWN_DATA in self.data or self.script) and job.step.has_model and not job.model:
+        has_the_scripts_transform = self.transform and not job.transform
+        if (OWN_DATA in self.data or has_the_scripts_transform) and job.step.has_model and not job.model:
             if job.given("step"):
                 raise UsageError(
                     f"--step {job.step} needs a model for your own batches. Give --model file.py:fn, "
